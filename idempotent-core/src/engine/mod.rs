@@ -1,0 +1,149 @@
+//! Every decision about a key: who runs, who waits, who is refused, and what is stored.
+
+pub(crate) mod attempt;
+pub(crate) mod begin;
+pub(crate) mod claim;
+pub(crate) mod job;
+mod seat;
+pub(crate) mod support;
+#[cfg(feature = "postgres")]
+pub(crate) mod transaction;
+mod waiting;
+mod writes;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use tokio_util::task::TaskTracker;
+
+use crate::{
+    Refusal, RefusalCode,
+    store::{RecordId, Revision, Store, StoreError, Stored},
+    telemetry,
+};
+
+/// Short enough that a record's name fits Redis's smallest allocation for it.
+const DEFAULT_PREFIX: &str = "idem";
+const DEFAULT_STORE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Runs work once for a key, on one store. Clones share the store and what is running.
+///
+/// It needs a tokio runtime, of either flavour, with timers on.
+#[derive(Clone)]
+pub struct Engine {
+    shared: Arc<Shared>,
+    prefix: Arc<str>,
+    store_timeout: Duration,
+}
+
+struct Shared {
+    store: Box<dyn Store>,
+    rooms: waiting::Rooms,
+    budgets: writes::Budgets,
+    /// Counts the attempts and background writes that [`Engine::drain`] waits for.
+    busy: TaskTracker,
+}
+
+impl Engine {
+    /// An engine on `store`.
+    pub fn new(store: impl Store) -> Self {
+        Self {
+            shared: Arc::new(Shared {
+                store: Box::new(store),
+                rooms: waiting::Rooms::default(),
+                budgets: writes::Budgets::default(),
+                busy: TaskTracker::new(),
+            }),
+            prefix: DEFAULT_PREFIX.into(),
+            store_timeout: DEFAULT_STORE_TIMEOUT,
+        }
+    }
+
+    /// Keeps services on one store apart, and starts each record's name. Default: `idem`.
+    ///
+    /// Records made under another prefix are not found, so their keys run again.
+    #[must_use]
+    pub fn prefix(mut self, prefix: &str) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// How long one store call may take before it counts as failed. Default: 2 seconds.
+    #[must_use]
+    pub fn store_timeout(mut self, timeout: Duration) -> Self {
+        self.store_timeout = timeout;
+        self
+    }
+
+    /// Checks that new work can be protected, for a readiness probe.
+    ///
+    /// # Errors
+    /// `store-unavailable` if the store does not answer in time, or after [`drain`](Self::drain).
+    pub async fn ping(&self) -> Result<(), Refusal> {
+        if self.is_draining() {
+            return Err(draining());
+        }
+        Ok(self.call("ping", self.store().ping()).await?)
+    }
+
+    /// Stops claiming keys, then waits until running work has finished and is saved.
+    ///
+    /// From then on new keys get `store-unavailable`, and finished ones still replay. Returns
+    /// whether everything finished within `limit`.
+    pub async fn drain(&self, limit: Duration) -> bool {
+        self.shared.busy.close();
+        let drained = tokio::time::timeout(limit, self.shared.busy.wait()).await.is_ok();
+        if !drained {
+            tracing::warn!(unfinished = self.shared.busy.len(), "gave up waiting for the drain");
+        }
+        drained
+    }
+
+    fn is_draining(&self) -> bool {
+        self.shared.busy.is_closed()
+    }
+
+    fn store(&self) -> &dyn Store {
+        &*self.shared.store
+    }
+
+    /// Makes one store call, within the time limit.
+    async fn call<T>(
+        &self,
+        name: &'static str,
+        call: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let stop_timer = telemetry::time_store_call(name);
+        let result = tokio::time::timeout(self.store_timeout, call).await.unwrap_or_else(|_| {
+            let limit = self.store_timeout;
+            Err(StoreError::unavailable(format!("the store did not answer within {limit:?}")))
+        });
+        stop_timer(result.is_ok());
+        result
+    }
+
+    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        self.call("get", self.store().get(id)).await
+    }
+
+    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
+        self.call("delete", self.store().delete(id, expected)).await
+    }
+}
+
+fn draining() -> Refusal {
+    Refusal::explained(
+        RefusalCode::StoreUnavailable,
+        "This server is shutting down. Retry with the same key.",
+    )
+}
+
+fn new_token() -> u64 {
+    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+    high ^ low
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,105 @@
+//! Duplicates queue in one room a record, and only the first in line talks to the store.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{Instant, sleep_until, timeout_at},
+};
+
+use super::Engine;
+use crate::{
+    Refusal, RefusalCode,
+    store::{RecordId, Stored},
+    value::Digest,
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
+type Room = tokio::sync::Mutex<Notice>;
+
+#[derive(Default)]
+pub(super) struct Rooms(Mutex<HashMap<Digest, Weak<Room>>>);
+
+/// What the first in line leaves for the next.
+struct Notice {
+    /// The record, once nobody runs it any more.
+    settled: Option<Stored>,
+    pause: Duration,
+    next_poll: Instant,
+}
+
+/// A place in a room's queue. The last to leave removes the room.
+pub(super) struct Place<'a> {
+    engine: &'a Engine,
+    id: &'a RecordId,
+    room: Option<Arc<Room>>,
+    turn: Option<OwnedMutexGuard<Notice>>,
+}
+
+impl<'a> Place<'a> {
+    pub fn join(engine: &'a Engine, id: &'a RecordId) -> Self {
+        let mut rooms = engine.shared.rooms.0.lock();
+        let room = rooms.get(id.digest()).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let next_poll = Instant::now() + FIRST_PAUSE;
+            let room = Arc::new(Room::new(Notice { settled: None, pause: FIRST_PAUSE, next_poll }));
+            rooms.insert(*id.digest(), Arc::downgrade(&room));
+            room
+        });
+        Self { engine, id, room: Some(room), turn: None }
+    }
+
+    pub fn is_for(&self, id: &RecordId) -> bool {
+        self.id.digest() == id.digest()
+    }
+
+    /// Waits until nobody runs the record, and returns it. The turn is kept until this place is
+    /// dropped, so that waiters try their claims one at a time.
+    pub async fn wait(&mut self, deadline: Instant) -> Result<Option<Stored>, Refusal> {
+        let in_progress = || Refusal::new(RefusalCode::InProgress);
+        let notice = match self.turn.take() {
+            Some(turn) => self.turn.insert(turn),
+            None => {
+                let room = self.room.clone().ok_or_else(in_progress)?;
+                let turn = timeout_at(deadline, room.lock_owned()).await;
+                let notice = self.turn.insert(turn.map_err(|_| in_progress())?);
+                if notice.settled.is_some() {
+                    return Ok(notice.settled.clone());
+                }
+                notice
+            }
+        };
+        notice.settled = None;
+        while notice.next_poll.max(Instant::now()) < deadline {
+            sleep_until(notice.next_poll).await;
+            let found = self.engine.get(self.id).await?;
+            if !found.as_ref().is_some_and(Stored::is_live) {
+                notice.settled.clone_from(&found);
+                notice.pause = FIRST_PAUSE;
+                notice.next_poll = Instant::now() + FIRST_PAUSE;
+                return Ok(found);
+            }
+            notice.pause = LONGEST_PAUSE.min(notice.pause * 2);
+            notice.next_poll = Instant::now() + notice.pause;
+        }
+        sleep_until(deadline).await;
+        Err(in_progress())
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.turn = None;
+        let mut rooms = self.engine.shared.rooms.0.lock();
+        self.room = None;
+        if rooms.get(self.id.digest()).is_some_and(|room| room.strong_count() == 0) {
+            rooms.remove(self.id.digest());
+        }
+    }
+}

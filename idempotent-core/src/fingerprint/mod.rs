@@ -1,0 +1,171 @@
+//! Decides whether two requests are the same, by hashing a canonical form of each.
+//!
+//! Stored records hold these hashes. Any change to the canonical form is a new scheme.
+
+mod canonical;
+mod form;
+pub(crate) mod json;
+mod multipart;
+#[cfg(test)]
+mod tests;
+
+use bytes::{Bytes, BytesMut};
+
+use self::{canonical::Canonical, multipart::Multipart};
+use crate::{Refusal, key::Key, record::wire::put_bytes, value::Digest};
+
+/// Takes in a request body, chunk by chunk.
+pub struct BodyHasher(Body);
+
+enum Body {
+    Json(Buffer),
+    Form(Buffer),
+    Multipart(Box<Multipart>),
+    Raw(Option<Box<blake3::Hasher>>),
+}
+
+/// Most bodies arrive in one chunk, which is kept without a copy.
+#[derive(Default)]
+struct Buffer {
+    first: Bytes,
+    joined: BytesMut,
+}
+
+impl Buffer {
+    fn push(&mut self, chunk: &Bytes) {
+        if self.bytes().is_empty() {
+            self.first = chunk.clone();
+        } else {
+            self.joined.extend_from_slice(&std::mem::take(&mut self.first));
+            self.joined.extend_from_slice(chunk);
+        }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        if self.joined.is_empty() { &self.first } else { &self.joined }
+    }
+}
+
+impl BodyHasher {
+    /// Starts on a body with these `Content-Type` and `Content-Encoding` headers.
+    pub fn new(content_type: Option<&[u8]>, content_encoding: Option<&[u8]>) -> Self {
+        if content_encoding.is_some_and(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
+            return Self(Body::Raw(None));
+        }
+        if content_type == Some(b"application/json") {
+            return Self(Body::Json(Buffer::default()));
+        }
+        Self(match content_type.and_then(media_type) {
+            Some(media) if is_json(&media) => Body::Json(Buffer::default()),
+            Some(media) if media.subtype() == mime::WWW_FORM_URLENCODED => {
+                Body::Form(Buffer::default())
+            }
+            Some(media) if media.type_() == mime::MULTIPART => {
+                media.get_param(mime::BOUNDARY).map_or(Body::Raw(None), |boundary| {
+                    let is_form = media.subtype() == mime::FORM_DATA;
+                    Body::Multipart(Box::new(Multipart::new(boundary.as_str(), is_form)))
+                })
+            }
+            _ => Body::Raw(None),
+        })
+    }
+
+    /// Takes in the next chunk.
+    pub fn update(&mut self, chunk: &Bytes) {
+        match &mut self.0 {
+            _ if chunk.is_empty() => {}
+            Body::Json(buffer) | Body::Form(buffer) => buffer.push(chunk),
+            Body::Multipart(multipart) => multipart.update(chunk),
+            Body::Raw(hasher) => {
+                hasher.get_or_insert_default().update(chunk);
+            }
+        }
+    }
+
+    /// Appends the canonical body, and returns how many of its values were `key`.
+    fn write(&mut self, key: Option<&Key>, out: &mut Vec<u8>) -> Result<usize, Refusal> {
+        let start = out.len();
+        let (kind, digest) = match &mut self.0 {
+            Body::Raw(None) => return Ok(0),
+            Body::Json(buffer) | Body::Form(buffer) if buffer.bytes().is_empty() => return Ok(0),
+            Body::Json(buffer) => {
+                out.reserve(buffer.bytes().len() + 1);
+                out.push(b'J');
+                let mut canonical = Canonical::new(out, key);
+                if let Ok(text) = str::from_utf8(buffer.bytes())
+                    && json::write(text, &mut canonical)?
+                {
+                    return Ok(canonical.masked);
+                }
+                (b'R', blake3::hash(buffer.bytes()).into())
+            }
+            Body::Form(buffer) => {
+                out.push(b'F');
+                let mut canonical = Canonical::new(out, key);
+                form::write(buffer.bytes(), &mut canonical);
+                return Ok(canonical.masked);
+            }
+            Body::Multipart(multipart) => (b'M', multipart.finish()?),
+            Body::Raw(Some(hasher)) => (b'R', hasher.finalize().into()),
+        };
+        out.truncate(start);
+        out.push(kind);
+        out.extend_from_slice(&digest);
+        Ok(0)
+    }
+}
+
+pub(crate) fn media_type(header: &[u8]) -> Option<mime::Mime> {
+    str::from_utf8(header).ok()?.parse().ok()
+}
+
+pub(crate) fn is_json(media: &mime::Mime) -> bool {
+    media.subtype() == mime::JSON || media.suffix() == Some(mime::JSON)
+}
+
+/// The fingerprint of a whole request. `path` is the path, or its parameters' names and values.
+///
+/// Pass `key` if it was taken from the request's own data. Where exactly one value is that key,
+/// the value is left out, so that the same work under a new key has the same fingerprint.
+pub fn fingerprint_request(
+    path: &[&str],
+    query: &str,
+    mut body: BodyHasher,
+    key: Option<&Key>,
+) -> Result<Digest, Refusal> {
+    let mut out = Vec::with_capacity(256);
+    for part in path {
+        out.push(b'/');
+        put_bytes(&mut out, part.as_bytes());
+    }
+    let start = out.len();
+    for key in [key, None] {
+        out.truncate(start);
+        let mut canonical = Canonical::new(&mut out, key);
+        form::write(query.as_bytes(), &mut canonical);
+        if canonical.masked + body.write(key, &mut out)? <= 1 {
+            break;
+        }
+    }
+    Ok(blake3::hash(&out).into())
+}
+
+/// The digest of a request's `Authorization` and `X-Api-Key` lines, if it has any.
+pub fn fingerprint_credentials<'a>(
+    authorization: impl Iterator<Item = &'a [u8]>,
+    api_keys: impl Iterator<Item = &'a [u8]>,
+) -> Option<Digest> {
+    let mut out = Vec::new();
+    for line in authorization {
+        out.push(b'A');
+        put_bytes(&mut out, line);
+        // The scheme is case-insensitive. A line without a space is all secret.
+        let start = out.len() - line.len();
+        out[start..][..memchr::memchr(b' ', line).unwrap_or(0)].make_ascii_lowercase();
+    }
+    for line in api_keys {
+        out.push(b'K');
+        put_bytes(&mut out, line);
+    }
+    (!out.is_empty()).then(|| blake3::hash(&out).into())
+}

@@ -1,0 +1,164 @@
+//! Keys, and how they are read from headers and values.
+
+mod guid;
+#[cfg(test)]
+mod tests;
+
+use std::{borrow::Cow, fmt};
+
+use serde::Serialize;
+use uuid::Uuid;
+
+use crate::{Refusal, RefusalCode, value};
+
+const MAX_KEY_BYTES: usize = 255;
+
+/// A validated key. Every spelling of one GUID gives the same key.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Key {
+    text: String,
+    guid: Option<Uuid>,
+}
+
+impl Key {
+    pub(crate) fn new(text: &str) -> Result<Self, Refusal> {
+        match guid::parse(text) {
+            Some(guid) if guid.is_nil() => {
+                Err(invalid("The all-zero GUID is an unset one. Generate a new GUID as the key."))
+            }
+            Some(guid) => Ok(Self::from_guid(guid)),
+            None if text.trim().is_empty() => Err(invalid("The key is empty. Send a new GUID.")),
+            None if text.len() > MAX_KEY_BYTES => {
+                Err(invalid("The key is longer than 255 bytes. Send a shorter one."))
+            }
+            None => Ok(Self { text: text.to_owned(), guid: None }),
+        }
+    }
+
+    fn from_guid(guid: Uuid) -> Self {
+        Self { text: guid.hyphenated().encode_lower(&mut [0; 36]).to_owned(), guid: Some(guid) }
+    }
+
+    /// A key that no other request has.
+    pub fn random() -> Self {
+        Self::from_guid(Uuid::new_v4())
+    }
+
+    /// Reads a key from a value. `None` is a missing key.
+    pub fn from_value(value: &(impl Serialize + ?Sized)) -> Result<Option<Self>, Refusal> {
+        value::text("key", value)?.map(|text| Self::new(&text)).transpose()
+    }
+
+    /// Reads the one key among a request's key header lines, given as name and value.
+    pub fn from_headers<'a>(
+        lines: impl IntoIterator<Item = (&'a str, &'a [u8])>,
+    ) -> Result<Option<Self>, Refusal> {
+        let keys = lines.into_iter().map(|(name, value)| Self::from_line(name, value));
+        only_one(keys)
+    }
+
+    fn from_line(name: &str, value: &[u8]) -> Result<Self, Refusal> {
+        let text = str::from_utf8(value.trim_ascii())
+            .ok()
+            .filter(|text| text.bytes().all(|byte| matches!(byte, b' '..=b'~')))
+            .ok_or_else(|| invalid("The key must be printable ASCII."))?;
+        let guid_only = name.eq_ignore_ascii_case("idempotence-key");
+        let item = |text: &str| {
+            let key = Self::new(&if guid_only { text.into() } else { unquote(text)? })?;
+            if guid_only && key.guid.is_none() {
+                return Err(invalid(
+                    "Idempotence-Key must hold a GUID. Send other keys in Idempotency-Key.",
+                ));
+            }
+            Ok(key)
+        };
+        // Proxies and .NET's HttpClient join repeated lines with commas. A comma may also be
+        // part of one bare key, so only what cannot be such a key counts as a list.
+        if text.contains(',') {
+            let items = list_items(text);
+            let typed = |item: &&str| item.starts_with('"') || guid::parse(item).is_some();
+            let repeated = text.contains(", ") && items.windows(2).all(|two| two[0] == two[1]);
+            if (repeated || items.iter().all(typed))
+                && let Some(key) = only_one(items.into_iter().map(item))?
+            {
+                return Ok(key);
+            }
+        }
+        item(text)
+    }
+
+    /// Whether `text` is a spelling of this key.
+    pub(crate) fn is_spelled(&self, text: &str) -> bool {
+        match self.guid {
+            Some(guid) => guid::parse(text) == Some(guid),
+            None => text == self.text,
+        }
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    #[cfg(feature = "aspnet")]
+    pub(crate) fn is_guid(&self) -> bool {
+        self.guid.is_some()
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+fn invalid(detail: &'static str) -> Refusal {
+    Refusal::explained(RefusalCode::KeyInvalid, detail)
+}
+
+fn only_one(mut keys: impl Iterator<Item = Result<Key, Refusal>>) -> Result<Option<Key>, Refusal> {
+    let first = keys.next().transpose()?;
+    for other in keys {
+        if Some(other?) != first {
+            return Err(invalid("The request has two different keys. Send one."));
+        }
+    }
+    Ok(first)
+}
+
+/// Splits at the commas that are outside quotes and braces.
+fn list_items(text: &str) -> Vec<&str> {
+    let (mut depth, mut quoted, mut escaped) = (0_usize, false, false);
+    let is_separator = |c| {
+        match c {
+            _ if escaped => escaped = false,
+            '\\' if quoted => escaped = true,
+            '"' => quoted = !quoted,
+            '{' if !quoted => depth += 1,
+            '}' if !quoted => depth = depth.saturating_sub(1),
+            ',' => return !quoted && depth == 0,
+            _ => {}
+        }
+        false
+    };
+    text.split(is_separator).map(str::trim).collect()
+}
+
+/// Reads an RFC 9651 string, and leaves bare text as it is.
+fn unquote(text: &str) -> Result<Cow<'_, str>, Refusal> {
+    let Some(rest) = text.strip_prefix('"') else {
+        return Ok(text.into());
+    };
+    let (mut chars, mut plain) = (rest.chars(), String::new());
+    while let Some(c) = chars.next() {
+        match c {
+            '"' if chars.as_str().is_empty() => return Ok(plain.into()),
+            '"' => break,
+            '\\' => match chars.next() {
+                Some(escaped @ ('"' | '\\')) => plain.push(escaped),
+                _ => break,
+            },
+            _ => plain.push(c),
+        }
+    }
+    Err(invalid("A key that starts with a quote must be one RFC 9651 string. Send it bare."))
+}

@@ -1,0 +1,100 @@
+//! Runs work once for a key, and gives every repeat the first result.
+//!
+//! This crate holds the engine and the stores. For HTTP handlers use `idempotent-actix`, which
+//! re-exports what they need. Use this crate directly for queue consumers and other jobs:
+//!
+//! ```
+//! use idempotent_core::{Engine, Job, MemoryStore, Outcome};
+//!
+//! # #[tokio::main] async fn main() {
+//! let engine = Engine::new(MemoryStore::new());
+//! let job = || Job::new("reserve-stock", "message-17");
+//!
+//! let first = engine.run(job(), |_| async { anyhow::Ok(3) }).await;
+//! assert!(matches!(first, Outcome::Ran(3)));
+//!
+//! let redelivery = engine.run(job(), |_| async { anyhow::Ok(4) }).await;
+//! assert!(matches!(redelivery, Outcome::Replayed(3)));
+//! # }
+//! ```
+//!
+//! # Words
+//!
+//! A **record** belongs to an **operation**, a **caller** and a **key**. The first request
+//! **claims** it and makes an **attempt**, under a **lease** that it renews. A later request with
+//! the same **fingerprint** gets a **replay**; any other gets a **refusal**.
+//!
+//! # Stores and features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | none | [`RedisStore`] and [`MemoryStore`] |
+//! | `tls`, `sentinel`, `cluster` | Those ways to reach Redis |
+//! | `postgres` | `PostgresStore`, and writes that commit with the result |
+//! | `aspnet` | `AspNetRedisStore`, which shares entries with an ASP.NET Core filter |
+//! | `metrics` | Counters and histograms through the `metrics` facade |
+//! | `testing` | A store that tests control, and the suite for stores of your own |
+
+mod engine;
+mod fingerprint;
+mod identity;
+mod key;
+mod policy;
+mod record;
+mod refusal;
+pub mod store;
+mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod value;
+
+pub use deadpool_redis;
+#[cfg(feature = "postgres")]
+pub use sqlx;
+
+#[cfg(feature = "aspnet")]
+pub use self::store::aspnet::{AspNetRedisStore, Handover};
+#[cfg(feature = "postgres")]
+pub use self::{engine::transaction::Transaction, store::postgres::PostgresStore};
+pub use self::{
+    engine::{
+        Engine,
+        attempt::Attempt,
+        job::{Advice, Job, Outcome},
+        support::{KeyState, KeyStatus, Lookup},
+    },
+    policy::{Disposition, OnUnknown},
+    refusal::{Refusal, RefusalCode},
+    store::{
+        memory::MemoryStore,
+        redis::{AddressError, RedisStore},
+    },
+};
+
+/// What `idempotent-actix` is built on. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    use crate::{Refusal, RefusalCode};
+    pub use crate::{
+        engine::{
+            begin::{Begin, Request},
+            claim::{Claim, Verdict},
+        },
+        fingerprint::{BodyHasher, fingerprint_credentials, fingerprint_request},
+        key::Key,
+        policy::Policy,
+        record::Response,
+        telemetry::{answered, refused, span},
+        value::{Caller, Digest, business_key_of, fingerprint_of},
+    };
+
+    /// A refusal with its own `detail`.
+    pub fn explained(code: RefusalCode, detail: impl Into<String>) -> Refusal {
+        Refusal::explained(code, detail.into())
+    }
+
+    /// A refusal whose cause goes to the log.
+    pub fn caused(code: RefusalCode, cause: impl Into<String>) -> Refusal {
+        Refusal::caused(code, anyhow::Error::msg(cause.into()))
+    }
+}

@@ -1,0 +1,100 @@
+use std::time::Duration;
+
+use crate::Refusal;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_TIME: Duration = Duration::from_secs(3650 * DAY.as_secs());
+
+/// What happens to a key after a crash, a panic, or an error that is not stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnUnknown {
+    /// The next retry runs the work again.
+    #[default]
+    Rerun,
+    /// Retries get `outcome-unknown` until the key is resolved or forgotten, or for the longer
+    /// of its time to live and 24 hours.
+    Hold,
+}
+
+/// A handler's own decision about its key, which overrules the options for one result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Disposition {
+    /// Store this result and replay it, whatever its status.
+    Store,
+    /// Nothing was done, so the next retry may run.
+    Free,
+    /// The work may have been done, so hold the key.
+    Hold,
+}
+
+/// The options that the engine decides by.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// How long a result replays.
+    pub ttl: Duration,
+    /// How long a business key's result replays. By default, the longer of `ttl` and a day.
+    pub business_ttl: Option<Duration>,
+    /// How long a silent owner keeps its claim.
+    pub lease: Duration,
+    /// How long a live owner renews its lease.
+    pub max_run: Duration,
+    /// How long a duplicate waits.
+    pub wait: Duration,
+    /// What happens after an unknown outcome, unless `recovers`.
+    pub on_unknown: OnUnknown,
+    /// Whether the adapter has a `recover` function to ask about an unknown outcome.
+    pub recovers: bool,
+    /// Whether work runs unprotected when the store fails.
+    pub run_on_store_error: bool,
+}
+
+impl Policy {
+    /// The defaults.
+    pub const DEFAULT: Self = Self {
+        ttl: Duration::from_secs(60 * 60),
+        business_ttl: None,
+        lease: Duration::from_secs(20),
+        max_run: Duration::from_secs(10 * 60),
+        wait: Duration::from_secs(5),
+        on_unknown: OnUnknown::Rerun,
+        recovers: false,
+        run_on_store_error: false,
+    };
+
+    /// The most of a response that is stored, by default.
+    pub const MAX_RESPONSE_BYTES: usize = 1 << 20;
+
+    pub(crate) fn validate(&self) -> Result<(), Refusal> {
+        let least = Duration::from_millis(1);
+        let times = [
+            ("ttl", self.ttl, least),
+            ("business_ttl", self.business_ttl(), least),
+            ("lease", self.lease, least),
+            ("max_run", self.max_run, Duration::ZERO),
+            ("wait", self.wait, Duration::ZERO),
+        ];
+        match times.iter().find(|(_, time, least)| !(*least..=MAX_TIME).contains(time)) {
+            Some((name, _, least)) => Err(Refusal::not_configured(format!(
+                "set `{name}` to between {} ms and 3650 days",
+                least.as_millis()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn business_ttl(&self) -> Duration {
+        self.business_ttl.unwrap_or(self.ttl.max(DAY))
+    }
+
+    /// A claim made with `recover` holds, so that a version without it does not run blindly.
+    pub(crate) fn holds(&self) -> bool {
+        self.on_unknown == OnUnknown::Hold || self.recovers
+    }
+}
+
+/// How long an unfinished record is kept after its lease.
+pub(crate) fn retention(ttl: Duration, hold: bool) -> Duration {
+    if hold { ttl.max(DAY) } else { ttl }
+}

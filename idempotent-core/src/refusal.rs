@@ -1,0 +1,187 @@
+use std::{borrow::Cow, error::Error, fmt, sync::Arc, time::Duration};
+
+/// Why a request was refused. [`as_str`](Self::as_str) is the `code` that clients see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RefusalCode {
+    /// 400: the request has no key.
+    KeyMissing,
+    /// 400: the key is malformed, or there are two.
+    KeyInvalid,
+    /// 409: the first request with this key still runs.
+    InProgress,
+    /// 409: the key is held, because nobody knows whether its work was done.
+    OutcomeUnknown,
+    /// 409: the business key was used with a different request.
+    BusinessKeyConflict,
+    /// 410: the work was done, but its response could not be stored.
+    ResponseUnavailable,
+    /// 413: the request is too large or too deep to fingerprint.
+    RequestTooLarge,
+    /// 422: the key was used with a different request.
+    RequestMismatch,
+    /// 422: the key was used with other credentials.
+    CallerMismatch,
+    /// 500: the service is set up wrongly. The log names the fix.
+    NotConfigured,
+    /// 500: the stored record cannot be read.
+    RecordUnreadable,
+    /// 503: the store did not answer in time, or the service is draining.
+    StoreUnavailable,
+}
+
+impl RefusalCode {
+    /// The stable name, such as `key-missing`.
+    pub const fn as_str(self) -> &'static str {
+        self.facts().0
+    }
+
+    /// The HTTP status.
+    pub const fn status(self) -> u16 {
+        self.facts().1
+    }
+
+    const fn facts(self) -> (&'static str, u16, &'static str) {
+        match self {
+            Self::KeyMissing => {
+                ("key-missing", 400, "Send an idempotency key, and the same key with every retry.")
+            }
+            Self::KeyInvalid => ("key-invalid", 400, "The idempotency key is malformed."),
+            Self::InProgress => {
+                ("in-progress", 409, "The first request is still running. Retry with the same key.")
+            }
+            Self::OutcomeUnknown => (
+                "outcome-unknown",
+                409,
+                "An earlier attempt may or may not have taken effect. Do not send a new key: \
+                 retry later with this one, or contact the service's support.",
+            ),
+            Self::BusinessKeyConflict => (
+                "business-key-conflict",
+                409,
+                "This work was already submitted with different details. \
+                 Look it up instead of submitting it again.",
+            ),
+            Self::ResponseUnavailable => (
+                "response-unavailable",
+                410,
+                "The request was processed, but its response was not kept. \
+                 Do not send it again: fetch the result instead.",
+            ),
+            Self::RequestTooLarge => ("request-too-large", 413, "Send a smaller request."),
+            Self::RequestMismatch => (
+                "request-mismatch",
+                422,
+                "This key was used with a different request. \
+                 Retry with the original request, or use a new key for new work.",
+            ),
+            Self::CallerMismatch => (
+                "caller-mismatch",
+                422,
+                "This key was used with other credentials. Retry with the original ones. \
+                 Do not send a new key: the work may already be done.",
+            ),
+            Self::NotConfigured => (
+                "not-configured",
+                500,
+                "The service cannot protect this request. Contact its support, and keep the key.",
+            ),
+            Self::RecordUnreadable => (
+                "record-unreadable",
+                500,
+                "The record of this key cannot be read. \
+                 Do not send a new key: contact the service's support.",
+            ),
+            Self::StoreUnavailable => (
+                "store-unavailable",
+                503,
+                "The request cannot be protected just now. Retry with the same key.",
+            ),
+        }
+    }
+}
+
+impl fmt::Display for RefusalCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// A decision not to run the work, or not to report it as done.
+///
+/// Its `Display` and accessors are fit for clients. Its [`source`](Error::source) and `Debug`
+/// hold the cause, which is for the service's log only.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    code: RefusalCode,
+    detail: Cow<'static, str>,
+    original: Option<(u16, Option<Box<str>>)>,
+    cause: Option<Arc<anyhow::Error>>,
+}
+
+impl Refusal {
+    pub(crate) fn new(code: RefusalCode) -> Self {
+        Self::explained(code, code.facts().2)
+    }
+
+    pub(crate) fn explained(code: RefusalCode, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { code, detail: detail.into(), original: None, cause: None }
+    }
+
+    pub(crate) fn caused(code: RefusalCode, cause: impl Into<anyhow::Error>) -> Self {
+        Self { cause: Some(Arc::new(cause.into())), ..Self::new(code) }
+    }
+
+    pub(crate) fn not_configured(fix: impl Into<String>) -> Self {
+        Self::caused(RefusalCode::NotConfigured, anyhow::Error::msg(fix.into()))
+    }
+
+    pub(crate) fn response_unavailable(status: u16, location: Option<&str>) -> Self {
+        Self {
+            original: Some((status, location.map(Box::from))),
+            ..Self::new(RefusalCode::ResponseUnavailable)
+        }
+    }
+
+    /// Why the request was refused.
+    pub fn code(&self) -> RefusalCode {
+        self.code
+    }
+
+    /// What the client should do about it.
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+
+    /// How long to wait, where the same request is likely to succeed soon.
+    pub fn retry_after(&self) -> Option<Duration> {
+        matches!(self.code, RefusalCode::InProgress | RefusalCode::StoreUnavailable)
+            .then_some(Duration::from_secs(1))
+    }
+
+    /// For `response-unavailable`, the status of the first response.
+    pub fn original_status(&self) -> Option<u16> {
+        self.original.as_ref().map(|(status, _)| *status)
+    }
+
+    /// For `response-unavailable`, the `Location` of the first response.
+    pub fn original_location(&self) -> Option<&str> {
+        self.original.as_ref()?.1.as_deref()
+    }
+
+    pub(crate) fn cause(&self) -> Option<&anyhow::Error> {
+        self.cause.as_deref()
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.code, self.detail)
+    }
+}
+
+impl Error for Refusal {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.cause().map(AsRef::as_ref)
+    }
+}

@@ -1,0 +1,272 @@
+//! Records in the entries of an ASP.NET Core idempotency filter.
+
+mod entry;
+mod json;
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
+
+use deadpool_redis::redis::{Cmd, Value};
+
+use super::{
+    Record, RecordId, Revision, Store, StoreError, Stored, async_trait,
+    redis::{millis, scripts::Script, value_and_expiry, with_expiry},
+};
+use crate::{AddressError, RedisStore, Refusal, RefusalCode};
+
+/// .NET counts ticks of 100 ns from the year 1.
+const UNIX_EPOCH_TICKS: u128 = 621_355_968_000_000_000;
+
+/// Gives 2 if the native record (the second key, during a handover) exists, or else `data` and
+/// its remaining time. If there is neither, it takes `data`, an expiry and `absexp`, or only a
+/// native record and an expiry, writes that and gives 1.
+static FIND: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "if KEYS[2] and redis.call('EXISTS', KEYS[2]) == 1 then return 2 end
+         local v = redis.call('HGET', KEYS[1], 'data')
+         if v and v ~= ARGV[1] then return {v, redis.call('PTTL', KEYS[1])} end
+         if not ARGV[1] then return false end
+         if not ARGV[3] then redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2]) return 1 end
+         redis.call('HSET', KEYS[1], 'absexp', ARGV[3], 'sldexp', -1, 'data', ARGV[1])
+         redis.call('PEXPIRE', KEYS[1], ARGV[2])
+         return 1",
+    )
+});
+
+/// Takes the `data` that was read, then the new one with an expiry and `absexp`, or nothing to
+/// delete. C# writes without a lock, so only `data` itself shows that the entry is still ours.
+static SWAP: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local v = redis.call('HGET', KEYS[1], 'data')
+         if v ~= ARGV[1] and v ~= ARGV[2] then return 0 end
+         if not ARGV[2] then return redis.call('DEL', KEYS[1]) end
+         redis.call('HSET', KEYS[1], 'absexp', ARGV[4], 'sldexp', -1, 'data', ARGV[2])
+         redis.call('PEXPIRE', KEYS[1], ARGV[3])
+         return 1",
+    )
+});
+
+static DELETE: LazyLock<Script> =
+    LazyLock::new(|| Script::new("return math.min(1, redis.call('DEL', unpack(KEYS)))"));
+
+/// A stage on the way from [`AspNetRedisStore`] to [`RedisStore`], on the same Redis.
+///
+/// Both stages read both layouts in one script, which a Cluster does not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Handover {
+    /// New keys still get C#'s layout. Deploy this everywhere first.
+    Prepare,
+    /// New keys get the native layout, which C# cannot see. Once the last entry in C#'s layout
+    /// has expired, change to [`RedisStore`].
+    Native,
+}
+
+/// Reads and writes the entries of the common ASP.NET Core idempotency filter, so that a retry
+/// may start on one service and land on the other.
+///
+/// Keys must be GUIDs, one key has one entry on all routes, and `business_key` is refused. An
+/// entry that C# wrote has no fingerprint or caller, so it replays to anyone with its key.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct AspNetRedisStore {
+    redis: RedisStore,
+    instance_name: String,
+    key_prefix: String,
+    camel_case: bool,
+    handover: Option<Handover>,
+}
+
+enum Location {
+    Nowhere,
+    Native,
+    Entry(Vec<u8>, Box<Stored>),
+}
+
+impl AspNetRedisStore {
+    /// A store that reaches Redis as `redis` does.
+    pub fn new(redis: RedisStore) -> Self {
+        Self {
+            redis,
+            instance_name: String::new(),
+            key_prefix: "Idempotence_".to_owned(),
+            camel_case: false,
+            handover: None,
+        }
+    }
+
+    /// A store on the server at `address`, which may be the C# service's connection string.
+    ///
+    /// # Errors
+    /// As [`RedisStore::from_url`].
+    pub fn from_url(address: &str) -> Result<Self, AddressError> {
+        RedisStore::from_url(address).map(Self::new)
+    }
+
+    /// The C# service's `RedisCacheOptions.InstanceName`. Default: empty.
+    pub fn instance_name(mut self, name: impl Into<String>) -> Self {
+        self.instance_name = name.into();
+        self
+    }
+
+    /// What the C# filter puts before the GUID. Default: `Idempotence_`.
+    pub fn key_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.key_prefix = prefix.into();
+        self
+    }
+
+    /// Replays C#'s entries with camelCase members, like its first responses. Default: off.
+    ///
+    /// This is lossy: it also renames dictionary keys, and names that `[JsonPropertyName]` set.
+    pub fn restore_camel_case(mut self, restore: bool) -> Self {
+        self.camel_case = restore;
+        self
+    }
+
+    /// Moves towards the native layout without a gap. Default: no handover.
+    pub fn handover(mut self, stage: Handover) -> Self {
+        self.handover = Some(stage);
+        self
+    }
+
+    /// The entry's name, and the native record's during a handover.
+    fn names(&self, id: &RecordId) -> Result<Vec<String>, StoreError> {
+        let guid = id.guid().ok_or_else(|| {
+            StoreError::refusing(match id.key() {
+                Some(_) => Refusal::explained(RefusalCode::KeyInvalid, "The key must be a GUID."),
+                None => Refusal::not_configured(
+                    "C#'s entries have no place for a `business_key`: \
+                     remove it, or give this route an `Idempotency` on a `RedisStore`",
+                ),
+            })
+        })?;
+        let entry = format!("{}{}{guid}", self.instance_name, self.key_prefix);
+        Ok([entry].into_iter().chain(self.handover.map(|_| id.name())).collect())
+    }
+
+    async fn eval(
+        &self,
+        script: &Script,
+        id: &RecordId,
+        record: Option<&Record>,
+        arguments: &[Vec<u8>],
+    ) -> Result<Value, StoreError> {
+        let names = self.names(id)?;
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        let add = |command: &mut Cmd| {
+            command.arg(arguments);
+        };
+        self.redis.eval(script, &names, record, add).await
+    }
+
+    /// Finds the record. If there is none, writes `new`.
+    async fn find(
+        &self,
+        id: &RecordId,
+        new: Option<(&Record, Duration)>,
+    ) -> Result<Location, StoreError> {
+        let arguments = match new {
+            None => Vec::new(),
+            Some((record, keep)) if self.handover == Some(Handover::Native) => {
+                vec![record.to_bytes(), millis(keep).to_string().into()]
+            }
+            Some((record, keep)) => entry_arguments(id, record, keep).into(),
+        };
+        let reply = self.eval(&FIND, id, new.map(|(record, _)| record), &arguments).await?;
+        if reply == Value::Int(2) {
+            return Ok(Location::Native);
+        }
+        let Some((data, left)) = value_and_expiry(reply)? else {
+            return Ok(Location::Nowhere);
+        };
+        let stored = with_expiry(entry::decode(id, &data, self.camel_case)?, left)?;
+        Ok(Location::Entry(data, Box::new(stored)))
+    }
+
+    async fn swap(
+        &self,
+        id: &RecordId,
+        expected: Revision,
+        new: Option<(&Record, Duration)>,
+    ) -> Result<bool, StoreError> {
+        // The entry may change between the two calls, by a late write of the same attempt.
+        loop {
+            let data = match (self.find(id, None).await?, new) {
+                (Location::Native, Some((record, keep))) => {
+                    return self.redis.replace(id, expected, record, keep).await;
+                }
+                (Location::Native, None) => return self.redis.delete(id, Some(expected)).await,
+                (Location::Entry(data, stored), _) if expected.covers(stored.record.revision) => {
+                    data
+                }
+                _ => return Ok(false),
+            };
+            let mut arguments = vec![data];
+            arguments.extend(new.into_iter().flat_map(|(it, keep)| entry_arguments(id, it, keep)));
+            if self.eval(&SWAP, id, new.map(|(record, _)| record), &arguments).await?
+                == Value::Int(1)
+            {
+                return Ok(true);
+            }
+        }
+    }
+}
+
+fn entry_arguments(id: &RecordId, record: &Record, keep: Duration) -> [Vec<u8>; 3] {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let ticks = UNIX_EPOCH_TICKS + now.saturating_add(keep).as_millis() * 10_000;
+    [entry::encode(id, record), millis(keep).to_string(), ticks.to_string()].map(Vec::from)
+}
+
+#[async_trait]
+impl Store for AspNetRedisStore {
+    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        match self.find(id, None).await? {
+            Location::Nowhere => Ok(None),
+            Location::Native => self.redis.get(id).await,
+            Location::Entry(_, stored) => Ok(Some(*stored)),
+        }
+    }
+
+    async fn insert(
+        &self,
+        id: &RecordId,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<Option<Stored>, StoreError> {
+        loop {
+            match self.find(id, Some((record, keep))).await? {
+                Location::Nowhere => return Ok(None),
+                Location::Entry(_, stored) => return Ok(Some(*stored)),
+                Location::Native => {
+                    if let Some(stored) = self.redis.get(id).await? {
+                        return Ok(Some(stored));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn replace(
+        &self,
+        id: &RecordId,
+        expected: Revision,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<bool, StoreError> {
+        self.swap(id, expected, Some((record, keep))).await
+    }
+
+    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
+        match expected {
+            Some(expected) => self.swap(id, expected, None).await,
+            None => Ok(self.eval(&DELETE, id, None, &[]).await? == Value::Int(1)),
+        }
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        self.redis.ping().await
+    }
+}

@@ -1,0 +1,190 @@
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+use super::{Record, RecordId, Revision, Store, StoreError, Stored, async_trait};
+use crate::value::Digest;
+
+const DEFAULT_MAX_BYTES: usize = 256 << 20;
+
+/// What a record is charged beyond its own bytes, for its place in the two indexes.
+const ENTRY_OVERHEAD: usize = 256;
+
+/// Each call drops at most this many expired records, so none holds the lock for long.
+const SWEEP_BATCH: usize = 64;
+
+/// Keeps records in this process, for development, tests and single-process services.
+///
+/// Clones share their records, and a restart loses them. When it is full it refuses new keys
+/// with `store-unavailable`; it never evicts a live record.
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Mutex<Table>>);
+
+struct Table {
+    entries: HashMap<Digest, Entry>,
+    by_expiry: BTreeSet<(Duration, Digest)>,
+    bytes: usize,
+    max_bytes: usize,
+    started: Instant,
+    skipped: Duration,
+    now: Duration,
+}
+
+struct Entry {
+    revision: Revision,
+    encoded: Bytes,
+    expires: Duration,
+}
+
+impl MemoryStore {
+    /// A store that takes new keys until it holds 256 MiB.
+    pub fn new() -> Self {
+        Self::with_max_bytes(DEFAULT_MAX_BYTES)
+    }
+
+    /// A store that takes new keys until it holds `max_bytes`. A record counts as its encoded
+    /// size plus 256 bytes. Work that already runs can always save its result.
+    pub fn with_max_bytes(max_bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(Table {
+            entries: HashMap::new(),
+            by_expiry: BTreeSet::new(),
+            bytes: 0,
+            max_bytes,
+            started: Instant::now(),
+            skipped: Duration::ZERO,
+            now: Duration::ZERO,
+        })))
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        let mut table = self.0.lock();
+        table.now = table.started.elapsed().saturating_add(table.skipped);
+        for _ in 0..SWEEP_BATCH {
+            match table.by_expiry.first().copied() {
+                Some((expires, digest)) if expires <= table.now => table.remove(&digest),
+                _ => break,
+            }
+        }
+        table
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn advance(&self, time: Duration) {
+        let mut table = self.0.lock();
+        table.skipped = table.skipped.saturating_add(time);
+    }
+}
+
+impl Table {
+    fn live(&self, id: &RecordId) -> Option<&Entry> {
+        self.entries.get(id.digest()).filter(|entry| entry.expires > self.now)
+    }
+
+    fn find(&self, id: &RecordId) -> Option<(Bytes, Duration)> {
+        self.live(id).map(|entry| (entry.encoded.clone(), entry.expires - self.now))
+    }
+
+    fn remove(&mut self, digest: &Digest) {
+        if let Some(entry) = self.entries.remove(digest) {
+            self.by_expiry.remove(&(entry.expires, *digest));
+            self.bytes -= entry.encoded.len() + ENTRY_OVERHEAD;
+        }
+    }
+
+    fn put(&mut self, id: &RecordId, revision: Revision, encoded: Bytes, keep: Duration) {
+        self.remove(id.digest());
+        let expires = self.now.saturating_add(keep);
+        self.bytes += encoded.len() + ENTRY_OVERHEAD;
+        self.by_expiry.insert((expires, *id.digest()));
+        self.entries.insert(*id.digest(), Entry { revision, encoded, expires });
+    }
+}
+
+fn encode(record: &Record) -> Bytes {
+    record.to_bytes().into_boxed_slice().into()
+}
+
+fn decode(found: Option<(Bytes, Duration)>) -> Result<Option<Stored>, StoreError> {
+    found.map(|(bytes, left)| Ok(Stored::new(Record::from_bytes(bytes)?, left))).transpose()
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        let found = self.table().find(id);
+        decode(found)
+    }
+
+    async fn insert(
+        &self,
+        id: &RecordId,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<Option<Stored>, StoreError> {
+        let mut table = self.table();
+        let found = table.find(id);
+        if found.is_none() {
+            if table.bytes >= table.max_bytes {
+                let fix = "the memory store is full: raise its size, shorten the TTL or use Redis";
+                return Err(StoreError::unavailable(fix).unapplied());
+            }
+            table.put(id, record.revision, encode(record), keep);
+        }
+        drop(table);
+        decode(found)
+    }
+
+    async fn replace(
+        &self,
+        id: &RecordId,
+        expected: Revision,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<bool, StoreError> {
+        let encoded = encode(record);
+        let mut table = self.table();
+        let allowed = table.live(id).is_some_and(|entry| expected.covers(entry.revision));
+        if allowed {
+            table.put(id, record.revision, encoded, keep);
+        }
+        Ok(allowed)
+    }
+
+    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
+        let mut table = self.table();
+        let covered = |entry: &Entry| expected.is_none_or(|it| it.covers(entry.revision));
+        let allowed = table.live(id).is_some_and(covered);
+        if allowed {
+            table.remove(id.digest());
+        }
+        Ok(allowed)
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        drop(self.table());
+        Ok(())
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let table = self.0.lock();
+        f.debug_struct("MemoryStore")
+            .field("records", &table.entries.len())
+            .field("bytes", &table.bytes)
+            .finish()
+    }
+}

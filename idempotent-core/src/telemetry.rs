@@ -1,0 +1,72 @@
+//! Spans, events and metrics. Every label is a fixed word, and no key, credential or body is
+//! ever recorded: a record is known by its hashed name.
+
+use tracing::{Span, field::Empty};
+
+use crate::{Refusal, RefusalCode};
+
+/// The span around one request or job. The engine fills in its fields.
+pub fn span() -> Span {
+    tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty)
+}
+
+/// Notes how a request or job was answered.
+pub fn answered(span: &Span, outcome: &'static str) {
+    span.record("outcome", outcome);
+    tracing::debug!(parent: span, outcome, "answered");
+    count("idempotent_requests_total", "outcome", outcome);
+}
+
+/// Notes a refusal, and logs the cause that its client is not told.
+pub fn refused(span: &Span, refusal: &Refusal) {
+    let code = refusal.code().as_str();
+    if let Some(cause) = refusal.cause() {
+        tracing::error!(parent: span, code, cause = format!("{cause:#}"), "refused");
+    } else if refusal.code() == RefusalCode::CallerMismatch {
+        tracing::warn!(
+            parent: span,
+            code,
+            "a key came back with other credentials; if tokens refresh between retries, \
+             declare `caller`"
+        );
+    }
+    answered(span, code);
+}
+
+#[cfg(feature = "metrics")]
+pub(crate) use self::enabled::{count, measure_record, time_store_call};
+
+#[cfg(feature = "metrics")]
+mod enabled {
+    pub fn count(name: &'static str, label: &'static str, value: &'static str) {
+        metrics::counter!(name, label => value).increment(1);
+    }
+
+    pub fn measure_record(bytes: usize) {
+        metrics::histogram!("idempotent_record_bytes").record(bytes as f64);
+    }
+
+    /// Starts a timer, and returns the function that stops it.
+    pub fn time_store_call(call: &'static str) -> impl FnOnce(bool) {
+        let start = std::time::Instant::now();
+        move |ok| {
+            let result = if ok { "ok" } else { "error" };
+            metrics::histogram!("idempotent_store_seconds", "call" => call, "result" => result)
+                .record(start.elapsed());
+        }
+    }
+}
+
+#[cfg(not(feature = "metrics"))]
+pub(crate) use self::disabled::{count, measure_record, time_store_call};
+
+#[cfg(not(feature = "metrics"))]
+mod disabled {
+    pub fn count(_: &str, _: &str, _: &str) {}
+
+    pub fn measure_record(_: usize) {}
+
+    pub fn time_store_call(_: &str) -> impl FnOnce(bool) {
+        |_| {}
+    }
+}

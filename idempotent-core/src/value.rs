@@ -1,0 +1,77 @@
+//! Turns the values of `key`, `caller`, `fingerprint` and `business_key` into stable forms.
+
+use serde::Serialize;
+
+use crate::{Refusal, RefusalCode, fingerprint::json};
+
+/// A 256-bit BLAKE3 hash.
+pub type Digest = [u8; 32];
+
+fn to_json(option: &str, value: &(impl Serialize + ?Sized)) -> Result<String, Refusal> {
+    serde_json::to_string(value).map_err(|error| {
+        Refusal::not_configured(format!("the value of `{option}` must serialize as JSON: {error}"))
+    })
+}
+
+/// A map's order differs between servers, so JSON with objects becomes its canonical hash.
+fn in_order(json: String) -> Result<String, Refusal> {
+    if !json.contains('{') || json.starts_with('"') {
+        return Ok(json);
+    }
+    let mut canonical = Vec::new();
+    json::write_value(&json, &mut canonical)?;
+    Ok(format!("#{}", blake3::hash(&canonical)))
+}
+
+/// A string's own text, or any other value's JSON. `None` for null.
+pub(crate) fn text(
+    option: &str,
+    value: &(impl Serialize + ?Sized),
+) -> Result<Option<String>, Refusal> {
+    let json = to_json(option, value)?;
+    serde_json::from_str(&json).or_else(|_| in_order(json).map(Some))
+}
+
+/// Whose key it is, as JSON. Empty when keys are shared by all callers.
+#[derive(Clone, Default)]
+pub struct Caller(pub(crate) String);
+
+impl Caller {
+    /// Reads a caller from a value. `()` is shared; `None` and `""` are refused.
+    pub fn from_value<T: Serialize + ?Sized>(value: &T) -> Result<Self, Refusal> {
+        let json = to_json("caller", value)?;
+        match json.as_str() {
+            // `()` and `None` are both null in JSON, but only `()` takes no space.
+            "null" if size_of_val(value) == 0 => Ok(Self::default()),
+            "null" | "\"\"" => Err(Refusal::not_configured(
+                "`caller` is None or empty: turn away anonymous requests first, \
+                 or write `caller = ()` to share keys between all callers",
+            )),
+            _ => in_order(json).map(Self),
+        }
+    }
+}
+
+/// The digest of a `fingerprint` value.
+pub fn fingerprint_of(value: &(impl Serialize + ?Sized)) -> Result<Digest, Refusal> {
+    let mut canonical = b"value".to_vec();
+    json::write_value(&to_json("fingerprint", value)?, &mut canonical)?;
+    Ok(blake3::hash(&canonical).into())
+}
+
+/// The digest of a `business_key` value. `None` means that this request has no business key.
+pub fn business_key_of(value: &(impl Serialize + ?Sized)) -> Result<Option<Digest>, Refusal> {
+    match text("business_key", value)? {
+        Some(text) if text.trim().is_empty() => Err(Refusal::explained(
+            RefusalCode::KeyInvalid,
+            "The value that identifies this work (its business key) is empty.",
+        )),
+        Some(text) => {
+            // A GUID is one business key in any spelling; any other text is taken as it is.
+            let key = crate::key::Key::new(&text).ok();
+            let text = key.as_ref().map_or(text.as_str(), |key| key.as_str());
+            Ok(Some(blake3::hash(text.as_bytes()).into()))
+        }
+        None => Ok(None),
+    }
+}
