@@ -1,0 +1,134 @@
+use std::{
+    fmt,
+    future::{Ready, ready},
+    rc::Rc,
+};
+
+use actix_web::{FromRequest, HttpMessage, HttpRequest, dev::Payload};
+use idempotent_core::{__private::refused, Disposition};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Refusal, protect::Shared, refusal::not_configured};
+
+/// An extractor for one run of a protected handler: its key, its history and its steps.
+///
+/// ```
+/// # use actix_web::{Responder, Result};
+/// # use idempotent_actix::{Attempt, idempotent};
+/// # async fn reserve_seat() -> Result<u32> { Ok(12) }
+/// # async fn charge(_key: String) -> Result<String> { Ok("receipt".into()) }
+/// #[idempotent]
+/// async fn book(attempt: Attempt) -> Result<impl Responder> {
+///     let seat = attempt.step("reserve", reserve_seat()).await?;
+///     let receipt = attempt.step("charge", charge(attempt.derived_key("charge"))).await?;
+///     Ok(format!("seat {seat}, {receipt}"))
+/// }
+/// ```
+///
+/// # Panics
+/// The attempt begins after all extractors have run. Its methods panic before that: inside
+/// another extractor, or in one of the attribute's expressions.
+#[derive(Clone)]
+pub struct Attempt(pub(crate) Rc<Shared>);
+
+/// Keeps a step's own error apart from a refusal.
+enum StepError<E> {
+    Work(E),
+    Refused(Refusal),
+}
+
+impl<E> From<idempotent_core::Refusal> for StepError<E> {
+    fn from(refusal: idempotent_core::Refusal) -> Self {
+        Self::Refused(refusal.into())
+    }
+}
+
+impl Attempt {
+    pub(crate) fn of(request: &HttpRequest) -> Result<Self, Refusal> {
+        request.extensions().get::<Rc<Shared>>().cloned().map(Self).ok_or_else(|| {
+            logged(not_configured("add `#[idempotent]` or an `IdempotencyFilter` to this route"))
+        })
+    }
+
+    pub(crate) fn begun(&self) -> &idempotent_core::Attempt {
+        self.0.attempt.get().expect("an `Attempt` can be used only inside the handler or `recover`")
+    }
+
+    /// The key, with a GUID in lower case and hyphenated. `None` if the request has none.
+    pub fn key(&self) -> Option<&str> {
+        self.begun().key()
+    }
+
+    /// Which attempt this is, from 1. A key that was freed without steps starts again at 1.
+    pub fn number(&self) -> u32 {
+        self.begun().number()
+    }
+
+    /// Whether an earlier attempt died, panicked or gave a 5xx, so that some of the work may
+    /// already be done.
+    pub fn follows_unknown(&self) -> bool {
+        self.begun().follows_unknown()
+    }
+
+    /// A UUID to give a payment provider as its idempotency key.
+    ///
+    /// It is the same in every attempt, and differs between keys, callers, operations and
+    /// labels. Use one label for each call that the handler makes. With a business key it follows
+    /// that key. A request without a key gets one that no other request has.
+    pub fn derived_key(&self, label: &str) -> String {
+        self.begun().derived_key(label)
+    }
+
+    /// Decides what this response does to the key, whatever `remember` and `on_unknown` say. A
+    /// panic still counts as an unknown outcome.
+    pub fn overrule(&self, disposition: Disposition) {
+        self.begun().overrule(disposition);
+    }
+
+    /// Runs `work` and saves its result, unless an earlier attempt did: then returns that result
+    /// and does not poll `work`. A step that fails is not saved. Each save costs a round trip.
+    ///
+    /// A crash between the work and its save runs the step again, so give a provider a
+    /// [`derived_key`](Self::derived_key). A handler has at most 64 steps, with names of at most
+    /// 128 bytes, each used once, and 256 KiB of results as JSON.
+    ///
+    /// # Errors
+    /// `work`'s own error, or a [`Refusal`] if the step could not be saved, breaks a limit, or
+    /// belongs to an attempt that has lost its lease. Return it: no further step should run.
+    pub async fn step<T, E>(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Refusal>,
+    {
+        let work = async { work.await.map_err(StepError::Work) };
+        self.begun().step(name, work).await.map_err(|error| match error {
+            StepError::Work(error) => error,
+            StepError::Refused(refusal) => refusal.into(),
+        })
+    }
+}
+
+/// For a refusal that leaves through an extractor, where nothing else would log it.
+pub(crate) fn logged(refusal: Refusal) -> Refusal {
+    refused(&tracing::Span::none(), &refusal.0);
+    refusal
+}
+
+impl FromRequest for Attempt {
+    type Error = Refusal;
+    type Future = Ready<Result<Self, Refusal>>;
+
+    fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
+        ready(Self::of(request))
+    }
+}
+
+impl fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Attempt").field(&self.0.attempt.get().map(|it| it.number())).finish()
+    }
+}

@@ -1,0 +1,20 @@
+//! The headers that clients send and read, as a CORS set-up needs them.
+
+use actix_web::http::header::{HeaderName, RETRY_AFTER};
+
+/// `Idempotency-Key`, from the IETF draft and Stripe: 1 to 255 printable ASCII characters.
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+
+/// `Idempotence-Key`, from the ASP.NET Core filter: a GUID.
+pub const IDEMPOTENCE_KEY: HeaderName = HeaderName::from_static("idempotence-key");
+
+/// `Idempotent-Replayed`, which is `true` on every replay.
+pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+
+/// Every header that a key is read from by default, for `Cors::allowed_headers`. The third is
+/// `IdempotencyKey`, from the IdempotentAPI package.
+pub const KEY_HEADERS: [HeaderName; 3] =
+    [IDEMPOTENCY_KEY, IDEMPOTENCE_KEY, HeaderName::from_static("idempotencykey")];
+
+/// The response headers that a retrying client reads, for `Cors::expose_headers`.
+pub const EXPOSED_HEADERS: [HeaderName; 2] = [IDEMPOTENT_REPLAYED, RETRY_AFTER];

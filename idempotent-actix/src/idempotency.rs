@@ -1,0 +1,200 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
+use idempotent_core::{
+    __private::Caller, AddressError, Engine, KeyStatus, Lookup, MemoryStore, RedisStore,
+    store::Store,
+};
+use serde::Serialize;
+
+use crate::{
+    Refusal,
+    options::{Options, setters},
+    refusal::not_configured,
+    response,
+};
+
+type CallerOf = dyn Fn(&HttpRequest) -> Result<Caller, idempotent_core::Refusal> + Send + Sync;
+type Render = dyn Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync;
+
+/// A service's store, and the defaults that its routes override.
+///
+/// Make one **outside** the `HttpServer::new` closure, so that all workers share it, and give
+/// each app a clone as `app_data`, bare or in `web::Data`. A scope may have its own.
+#[derive(Clone)]
+#[must_use]
+pub struct Idempotency(pub(crate) Arc<Settings>);
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub engine: Engine,
+    pub options: Options,
+    pub caller: Option<Arc<CallerOf>>,
+    render: Option<Arc<Render>>,
+}
+
+impl Idempotency {
+    /// Keeps records in `store`.
+    pub fn new(store: impl Store) -> Self {
+        let engine = Engine::new(store);
+        Self(Arc::new(Settings { engine, options: Options::UNSET, caller: None, render: None }))
+    }
+
+    /// Keeps records in this process, in a [`MemoryStore`].
+    pub fn memory() -> Self {
+        Self::new(MemoryStore::new())
+    }
+
+    /// Keeps records in the Redis at `address`: a URL or a StackExchange.Redis connection
+    /// string. It connects on first use.
+    ///
+    /// # Errors
+    /// As [`RedisStore::from_url`].
+    pub fn redis(address: impl AsRef<str>) -> Result<Self, AddressError> {
+        RedisStore::from_url(address.as_ref()).map(Self::new)
+    }
+
+    fn settings_mut(&mut self) -> &mut Settings {
+        Arc::make_mut(&mut self.0)
+    }
+
+    fn options_mut(&mut self) -> &mut Options {
+        &mut self.settings_mut().options
+    }
+
+    /// Keeps services on one store apart, and starts each record's name. Default: `idem`.
+    ///
+    /// Records made under another prefix are not found, so their keys run again.
+    pub fn prefix(mut self, prefix: &str) -> Self {
+        self.settings_mut().engine = self.0.engine.clone().prefix(prefix);
+        self
+    }
+
+    /// How long one store call may take before it counts as failed. Default: 2000.
+    pub fn store_timeout_ms(mut self, milliseconds: u64) -> Self {
+        let timeout = Duration::from_millis(milliseconds);
+        self.settings_mut().engine = self.0.engine.clone().store_timeout(timeout);
+        self
+    }
+
+    /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
+    /// string is refused, and `()` shares keys between all callers.
+    ///
+    /// Without a caller, a replay needs the first request's `Authorization` and `X-Api-Key`.
+    /// Declare one if tokens refresh, or if users are known by a cookie or a certificate.
+    pub fn caller<T: Serialize>(
+        mut self,
+        caller: impl Fn(&HttpRequest) -> T + Send + Sync + 'static,
+    ) -> Self {
+        self.settings_mut().caller = Some(Arc::new(move |it| Caller::from_value(&caller(it))));
+        self
+    }
+
+    /// Renders refusals your own way. `Retry-After` is added where it is due. Default:
+    /// `refusal.error_response()`, which is `application/problem+json`.
+    pub fn on_refusal(
+        mut self,
+        render: impl Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync + 'static,
+    ) -> Self {
+        self.settings_mut().render = Some(Arc::new(render));
+        self
+    }
+
+    setters!();
+
+    /// Checks that new requests can be protected, for a readiness route.
+    ///
+    /// # Errors
+    /// `store-unavailable` if the store does not answer in time, or once a drain has begun.
+    pub async fn ping(&self) -> Result<(), Refusal> {
+        Ok(self.0.engine.ping().await?)
+    }
+
+    /// Stops claiming keys, then waits until running handlers have finished and are saved, also
+    /// those whose client has gone. Returns whether they did within `limit`.
+    ///
+    /// Call it **before** the server stops, because actix waits only for connections. From then
+    /// on new keys get `store-unavailable`, and finished ones still replay.
+    pub async fn drain(&self, limit: Duration) -> bool {
+        self.0.engine.drain(limit).await
+    }
+
+    /// Waits for SIGTERM or Ctrl-C, then [drains](Self::drain). Give it to
+    /// `HttpServer::shutdown_signal`, with a `limit` below the time that your platform allows.
+    pub fn drain_on_signal(&self, limit: Duration) -> impl Future<Output = ()> + Send + use<> {
+        let this = self.clone();
+        async move {
+            if let Err(error) = stop_signal().await {
+                tracing::error!(%error, "cannot listen for signals, so nothing will drain");
+                return std::future::pending().await;
+            }
+            this.drain(limit).await;
+        }
+    }
+
+    /// Looks a key up. `None` if it was never used, was freed, or has expired.
+    ///
+    /// # Errors
+    /// If the lookup is invalid, or the store fails.
+    pub async fn status(&self, lookup: &Lookup) -> Result<Option<KeyStatus>, Refusal> {
+        Ok(self.0.engine.status(lookup).await?)
+    }
+
+    /// Gives a key whose outcome is unknown the response that retries will get from now on.
+    /// Returns false, and changes nothing, if the key is in any other settled state.
+    ///
+    /// # Errors
+    /// `in-progress` while a handler runs; otherwise if the lookup is invalid, the response is
+    /// too large to store, or the store fails.
+    pub async fn resolve(&self, lookup: &Lookup, response: HttpResponse) -> Result<bool, Refusal> {
+        let (_, stored) =
+            response::collect(response, self.0.options.keeping(&Options::UNSET)).await;
+        if stored.body().is_err() || stored.status() < 200 {
+            return Err(not_configured("resolve a key with a whole response that fits the limit"));
+        }
+        Ok(self.0.engine.resolve_with(lookup, stored).await?)
+    }
+
+    /// Deletes a key's record, and its business key's, so that the next request runs. It also
+    /// deletes a record that is unreadable. Returns whether there was one.
+    ///
+    /// # Errors
+    /// `in-progress` while a handler runs; otherwise if the lookup is invalid or the store fails.
+    pub async fn forget(&self, lookup: &Lookup) -> Result<bool, Refusal> {
+        Ok(self.0.engine.forget(lookup).await?)
+    }
+
+    pub(crate) fn of(request: &HttpRequest) -> Result<&Self, Refusal> {
+        let wrapped = || request.app_data::<web::Data<Self>>().map(web::Data::get_ref);
+        request.app_data().or_else(wrapped).ok_or_else(|| {
+            not_configured("add `.app_data(idempotency.clone())` to the App, with an `Idempotency`")
+        })
+    }
+
+    /// The response for a refusal, through the service's hook if it has one.
+    pub(crate) fn render(refusal: Refusal, request: &HttpRequest) -> HttpResponse {
+        match Self::of(request).ok().and_then(|this| this.0.render.as_ref()) {
+            Some(render) => refusal.with_retry_after(render(&refusal, request)),
+            None => refusal.error_response(),
+        }
+    }
+}
+
+#[cfg(unix)]
+async fn stop_signal() -> std::io::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    futures::future::select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))).await;
+    Ok(())
+}
+
+#[cfg(not(unix))]
+async fn stop_signal() -> std::io::Result<()> {
+    tokio::signal::ctrl_c().await
+}
+
+impl fmt::Debug for Idempotency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Idempotency").field("engine", &self.0.engine).finish_non_exhaustive()
+    }
+}
