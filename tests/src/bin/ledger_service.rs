@@ -1,0 +1,52 @@
+//! A service for tests that kill, freeze and stop it. Each run appends its key and a receipt to
+//! the file `LEDGER`, then takes the milliseconds in its path to answer with that receipt.
+
+use std::{env, fs::File, io::Write, net::TcpListener, time::Duration};
+
+use actix_web::{App, HttpResponse, HttpServer, post, web};
+use idempotent_actix::{Attempt, Idempotency, idempotent};
+use idempotent_tests::{new_key, pause};
+
+async fn charge(attempt: &Attempt, mut ledger: &File, milliseconds: u64) -> HttpResponse {
+    let receipt = new_key();
+    let line = format!("{} {receipt}\n", attempt.key().unwrap_or_default());
+    ledger.write_all(line.as_bytes()).expect("the ledger takes a line");
+    if milliseconds > 0 {
+        pause(milliseconds).await;
+    }
+    HttpResponse::Created().body(receipt)
+}
+
+#[post("/hold/{ms}")]
+#[idempotent(on_unknown = "hold")]
+async fn hold(attempt: Attempt, ledger: web::Data<File>, ms: web::Path<u64>) -> HttpResponse {
+    charge(&attempt, &ledger, *ms).await
+}
+
+#[post("/rerun/{ms}")]
+#[idempotent(fingerprint = ())]
+async fn rerun(attempt: Attempt, ledger: web::Data<File>, ms: web::Path<u64>) -> HttpResponse {
+    charge(&attempt, &ledger, *ms).await
+}
+
+#[post("/brief/{ms}")]
+#[idempotent(ttl_seconds = 2)]
+async fn brief(attempt: Attempt, ledger: web::Data<File>, ms: web::Path<u64>) -> HttpResponse {
+    charge(&attempt, &ledger, *ms).await
+}
+
+#[actix_web::main]
+async fn main() -> anyhow::Result<()> {
+    let idempotency = Idempotency::redis(env::var("REDIS_URL")?)?.lease_seconds(2).wait_ms(20_000);
+    let ledger = web::Data::new(File::options().append(true).open(env::var("LEDGER")?)?);
+    let stop = idempotency.drain_on_signal(Duration::from_secs(20));
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    println!("Listening on http://{}", listener.local_addr()?);
+    let app = move || {
+        App::new()
+            .app_data(idempotency.clone())
+            .app_data(ledger.clone())
+            .service((hold, rerun, brief))
+    };
+    Ok(HttpServer::new(app).workers(2).shutdown_signal(stop).listen(listener)?.run().await?)
+}

@@ -1,0 +1,133 @@
+//! The engine without HTTP.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use idempotent_core::{
+    Advice, Disposition, Engine, Job, KeyState, Lookup, MemoryStore, OnUnknown, Outcome,
+    RefusalCode, store::Store, testing::TestStore,
+};
+use idempotent_tests::{app::Probe, pause, redis::Redis, until};
+
+#[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+struct Reserved {
+    run: usize,
+}
+
+async fn tasks_share_one_run(store: impl Store) {
+    let (engine, probe) = (Engine::new(store), Arc::new(Probe::default()));
+    let consume = |_| {
+        let (engine, probe) = (engine.clone(), probe.clone());
+        tokio::spawn(async move {
+            let work = async |attempt: idempotent_core::Attempt| {
+                let run = attempt.step("count", async { anyhow::Ok(probe.add()) }).await?;
+                pause(50).await;
+                anyhow::Ok(Reserved { run })
+            };
+            engine.run(Job::new("reserve", 17).wait(Duration::from_secs(60)), work).await
+        })
+    };
+    for outcome in join_all((0..100).map(consume)).await {
+        let outcome = outcome.unwrap();
+        assert_eq!(outcome.advice(), Advice::Acknowledge);
+        assert!(matches!(
+            outcome,
+            Outcome::Ran(Reserved { run: 1 }) | Outcome::Replayed(Reserved { run: 1 })
+        ));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn it_runs_once_on_a_multi_threaded_runtime() {
+    tasks_share_one_run(MemoryStore::new()).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[ignore = "needs Redis: use tests/run"]
+async fn it_runs_once_on_a_multi_threaded_runtime_and_redis() {
+    let redis = Redis::start().await;
+    tasks_share_one_run(redis.store()).await;
+}
+
+#[tokio::test]
+async fn a_consumer_is_told_what_to_do_with_its_message() {
+    let store = TestStore::new();
+    let engine = Engine::new(store.clone());
+    let advice = async |job, result: Result<u8, ()>| {
+        engine.run(job, |_| async move { result }).await.advice()
+    };
+    let job = |id| Job::new("reserve", id).fingerprint("mug");
+    store.fail_next_call();
+    assert_eq!(advice(job("a"), Ok(1)).await, Advice::RetryLater);
+    assert_eq!(advice(job("a"), Err(())).await, Advice::RetryLater);
+    assert_eq!(advice(job("a"), Ok(1)).await, Advice::Acknowledge);
+    assert_eq!(advice(job("a"), Err(())).await, Advice::Acknowledge);
+    assert_eq!(advice(job("a").fingerprint("cup"), Ok(1)).await, Advice::SetAside);
+    assert_eq!(advice(job(""), Ok(1)).await, Advice::SetAside);
+
+    let held = || job("b").on_unknown(OnUnknown::Hold);
+    let turned_down = engine.run(held(), async |attempt| {
+        attempt.overrule(Disposition::Free);
+        Err::<u8, _>(())
+    });
+    assert_eq!(turned_down.await.advice(), Advice::RetryLater);
+    assert_eq!(advice(held(), Err(())).await, Advice::RetryLater);
+    assert_eq!(advice(held(), Ok(1)).await, Advice::SetAside);
+}
+
+#[tokio::test]
+async fn a_result_that_cannot_be_replayed_is_never_run_again() {
+    let engine = Engine::new(MemoryStore::new());
+    for (id, length, code) in
+        [("a", 2 << 20, RefusalCode::ResponseUnavailable), ("b", 1, RefusalCode::RecordUnreadable)]
+    {
+        let first =
+            engine.run(Job::new("export", id), async |_| anyhow::Ok("x".repeat(length))).await;
+        assert!(matches!(first, Outcome::Ran(text) if text.len() == length));
+        let again = engine.run(Job::new("export", id), async |_| anyhow::Ok(1_u8)).await;
+        assert!(matches!(again, Outcome::Refused(refusal) if refusal.code() == code));
+    }
+}
+
+#[tokio::test]
+async fn a_cancelled_job_is_unknown_at_once() {
+    let engine = Engine::new(MemoryStore::new());
+    let job = Job::new("mail", "m").lease(Duration::from_secs(3600));
+    let run = engine.run(job, |_| std::future::pending::<anyhow::Result<()>>());
+    assert!(tokio::time::timeout(Duration::from_millis(20), run).await.is_err());
+    until("it is unknown", async || {
+        engine.status(&Lookup::new("mail", "m")).await.unwrap().unwrap().state == KeyState::Unknown
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_memory_store_refuses_when_full_never_evicts_and_empties() {
+    let store = MemoryStore::with_max_bytes(1 << 20);
+    let engine = Engine::new(store.clone());
+    let run = async |id: u32| {
+        engine.run(Job::new("op", id).ttl(Duration::from_secs(1)), async |_| anyhow::Ok(id)).await
+    };
+    let mut accepted = 0;
+    while let Outcome::Ran(_) = run(accepted).await {
+        accepted += 1;
+    }
+    assert!((3000..4000).contains(&accepted), "{accepted}");
+    assert!(
+        matches!(run(accepted).await, Outcome::Refused(it) if it.code() == RefusalCode::StoreUnavailable)
+    );
+    assert!(matches!(run(0).await, Outcome::Replayed(0)));
+
+    // A hundred thousand keys pass through a store that holds a thirtieth of them.
+    for id in 0..100_000 {
+        if id % 1000 == 0 {
+            pause(1001).await;
+        }
+        assert!(matches!(run(accepted + id).await, Outcome::Ran(_)));
+    }
+    pause(1001).await;
+    for _ in 0..100 {
+        engine.ping().await.unwrap();
+    }
+    assert_eq!(format!("{store:?}"), "MemoryStore { records: 0, bytes: 0 }");
+}

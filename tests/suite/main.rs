@@ -1,0 +1,50 @@
+//! Black-box tests. They share one program, because each program takes a while to link.
+
+mod aspnet;
+mod bodies;
+mod business_keys;
+mod chaos;
+mod clients_leaving;
+mod composing;
+mod examples;
+mod filter;
+mod fitting_in;
+mod jobs;
+mod outcomes;
+mod postgres;
+mod processes;
+mod redis_cost;
+mod redis_faults;
+mod replays;
+mod requests;
+mod simulation;
+mod steps;
+mod stores;
+
+use actix_web::{HttpResponse, post, web};
+use idempotent_actix::idempotent;
+use idempotent_tests::{app::Runs, new_key, process::Service};
+
+const LEDGER_SERVICE: &str = env!("CARGO_BIN_EXE_ledger_service");
+
+/// Answers differently on every run.
+#[post("/orders")]
+#[idempotent]
+async fn order(runs: Runs) -> HttpResponse {
+    HttpResponse::Created().json((runs.add(), new_key()))
+}
+
+/// Runs until the test opens its gate.
+#[post("/gated")]
+#[idempotent]
+async fn gated(runs: Runs) -> HttpResponse {
+    HttpResponse::Created().json((runs.add_and_wait().await, new_key()))
+}
+
+fn basic_routes(app: &mut web::ServiceConfig) {
+    app.service((order, gated));
+}
+
+async fn start_example(name: &str, environment: &[(&str, &str)]) -> Service {
+    Service::start(idempotent_tests::process::example(name), environment).await
+}

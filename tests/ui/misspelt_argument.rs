@@ -1,0 +1,8 @@
+use idempotent_actix::idempotent;
+
+#[idempotent(caller = usr)]
+async fn pay(user: String) -> String {
+    user
+}
+
+fn main() {}
