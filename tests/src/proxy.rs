@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicU16, Ordering::SeqCst},
 };
 
 use parking_lot::Mutex;
@@ -19,7 +19,8 @@ use tokio::{
 use crate::pause;
 
 #[derive(Default)]
-pub struct Faults {
+struct Faults {
+    server_port: AtomicU16,
     /// Closes each connection as it arrives.
     down: AtomicBool,
     stalled: AtomicBool,
@@ -39,10 +40,11 @@ impl Proxy {
     pub async fn to(server_port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (port, faults) = (listener.local_addr().unwrap().port(), Arc::<Faults>::default());
+        faults.server_port.store(server_port, SeqCst);
         let shared = faults.clone();
         let task = tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(serve(client, server_port, shared.clone()));
+                tokio::spawn(serve(client, shared.clone()));
             }
         });
         Self { port, faults, task }
@@ -50,6 +52,11 @@ impl Proxy {
 
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// Sends new connections to another server, as a DNS change does. Open ones stay.
+    pub fn redirect(&self, server_port: u16) {
+        self.faults.server_port.store(server_port, SeqCst);
     }
 
     /// Closes every connection.
@@ -67,9 +74,14 @@ impl Proxy {
         self.faults.stalled.store(stalled, SeqCst);
     }
 
-    /// Delivers requests, and loses their replies.
-    pub fn set_deaf(&self, deaf: bool) {
-        self.faults.deaf.store(deaf, SeqCst);
+    /// Delivers requests and loses their replies while `meanwhile` runs. Then closes every
+    /// connection, since TCP never goes on after a gap.
+    pub async fn lose_replies<T>(&self, meanwhile: impl Future<Output = T>) -> T {
+        self.faults.deaf.store(true, SeqCst);
+        let output = meanwhile.await;
+        self.faults.deaf.store(false, SeqCst);
+        self.cut();
+        output
     }
 
     /// Delivers the next request that holds `text`, and closes its connection before the reply.
@@ -90,12 +102,12 @@ impl Drop for Proxy {
     }
 }
 
-async fn serve(client: TcpStream, server_port: u16, faults: Arc<Faults>) -> std::io::Result<()> {
+async fn serve(client: TcpStream, faults: Arc<Faults>) -> std::io::Result<()> {
     let cut = faults.cut.notified();
     if faults.down.load(SeqCst) {
         return Ok(());
     }
-    let server = TcpStream::connect(("127.0.0.1", server_port)).await?;
+    let server = TcpStream::connect(("127.0.0.1", faults.server_port.load(SeqCst))).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) =
@@ -113,13 +125,14 @@ async fn pump(
     faults: &Faults,
     is_request: bool,
 ) -> std::io::Result<()> {
-    let mut buffer = vec![0; 64 << 10];
+    let (mut buffer, mut has_gap) = (vec![0; 64 << 10], false);
     while let length @ 1.. = from.read(&mut buffer).await? {
         let bytes = &buffer[..length];
         while faults.stalled.load(SeqCst) {
             pause(5).await;
         }
-        if is_request || !faults.deaf.load(SeqCst) {
+        has_gap |= !is_request && faults.deaf.load(SeqCst);
+        if !has_gap {
             if let Some(sent) = faults.sent.lock().as_mut().filter(|_| is_request) {
                 sent.push(bytes.to_vec());
             }

@@ -1,1 +1,81 @@
+//! What each request sends to Redis, counted on the wire.
 
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use idempotent_actix::Idempotency;
+use idempotent_tests::{app::Server, new_key, pause, proxy::Proxy, redis::Redis};
+
+use crate::basic_routes;
+
+/// Each command is an array that starts with a short upper-case name.
+fn commands(proxy: &Proxy) -> usize {
+    let sent = proxy.take_sent().concat();
+    let lines: Vec<_> = sent.split(|&byte| byte == b'\n').collect();
+    let starts_command = |three: &&[&[u8]]| {
+        three[0].starts_with(b"*") && three[1].starts_with(b"$") && three[2][0].is_ascii_uppercase()
+    };
+    lines.windows(3).filter(starts_command).count()
+}
+
+/// A server whose one client connection has loaded the scripts and connected to Redis.
+async fn warmed(proxy: &Proxy) -> Server {
+    let idempotency = Idempotency::redis(proxy.url()).unwrap().lease_seconds(600).wait_ms(60_000);
+    let server = Server::start(idempotency, basic_routes);
+    for key in ["a", "a", "b", "b"] {
+        server.keyed("/orders", key).await;
+    }
+    proxy.take_sent();
+    server
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_first_request_costs_two_round_trips_and_a_replay_one() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let server = warmed(&proxy).await;
+    for _ in 0..20 {
+        let key = new_key();
+        for (summary, trips) in [("201", 2), ("201 replay", 1)] {
+            server.keyed("/orders", &key).await.is(summary);
+            assert_eq!(commands(&proxy), trips, "{summary}");
+        }
+    }
+    server.post("/orders").send().await.is("400 key-missing");
+    assert_eq!(commands(&proxy), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn waiters_do_not_multiply_the_load() {
+    const WAITERS: usize = 200;
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let server = warmed(&proxy).await;
+    let start = Instant::now();
+    let open = async {
+        server.runs.reaches(3).await;
+        pause(1500).await;
+        server.runs.open_gate();
+    };
+    let (replies, ()) =
+        tokio::join!(join_all((0..=WAITERS).map(|_| server.keyed("/gated", "k"))), open);
+    assert!(replies.iter().all(|reply| reply.body == replies[0].body));
+    // One command each on arrival, one poller for all, and a second worker's handshake.
+    let polls = start.elapsed().div_duration_f32(Duration::from_millis(50)) as usize;
+    let sent = commands(&proxy);
+    assert!((WAITERS..WAITERS + polls + 20).contains(&sent), "{sent} with {polls} polls");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn no_key_credential_or_request_body_reaches_redis() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let server = warmed(&proxy).await;
+    let call = server.post("/orders?q=hunter2").key("hunter2").header("Authorization", "hunter2");
+    call.json(r#""hunter2""#).send().await.is("201");
+    let sent = String::from_utf8_lossy(&proxy.take_sent().concat()).into_owned();
+    assert!(sent.contains("idem:") && !sent.contains("hunter2"), "{sent}");
+}

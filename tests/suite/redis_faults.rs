@@ -1,1 +1,240 @@
+//! Before the handler, a Redis fault is a 503 and no run. After it, the client gets the real
+//! response and the save lands later. Neither needs a restart.
 
+use actix_web::{post, web};
+use deadpool_redis::{Config, Pool, PoolConfig, Runtime, redis};
+use idempotent_actix::{Idempotency, Lookup, OnUnknown, RedisStore, idempotent};
+use idempotent_tests::{
+    app::Server, client::Reply, logs::Logs, pause, process::free_port, proxy::Proxy, redis::Redis,
+    topology::replica_of, until,
+};
+
+use crate::basic_routes;
+
+/// Holds unknown outcomes, so that a claim or a save that is left behind shows.
+fn serve(store: RedisStore) -> Server {
+    Server::start(Idempotency::new(store).on_unknown(OnUnknown::Hold), basic_routes)
+}
+
+async fn behind_proxy() -> (Redis, Proxy, Server) {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let server = serve(RedisStore::from_url(&proxy.url()).unwrap());
+    (redis, proxy, server)
+}
+
+/// Sends the key `k`, with `fault` happening while its handler runs.
+async fn mid_handler(server: &Server, fault: impl Future<Output = ()>) -> Reply {
+    let runs = server.runs.count();
+    let inject = async {
+        server.runs.reaches(runs + 1).await;
+        fault.await;
+        server.runs.open_gate();
+    };
+    tokio::join!(server.keyed("/gated", "k"), inject).0.is("201")
+}
+
+#[tokio::test]
+async fn down_at_the_claim_is_a_503_that_tells_nothing() {
+    let port = free_port();
+    let server = serve(RedisStore::from_url(&format!("127.0.0.1:{port}")).unwrap());
+    let reply = server.keyed("/orders", "k").await.is("503 store-unavailable");
+    assert_eq!((reply.header("retry-after"), server.runs.count()), (Some("1"), 0));
+    assert!(!reply.text().contains(&port.to_string()) && !reply.text().contains("refused"));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_restarted_server_is_used_again() {
+    let mut redis = Redis::start().await;
+    let server = serve(redis.store());
+    server.keyed("/orders", "a").await.is("201");
+    redis.process.kill();
+    server.keyed("/orders", "b").await.is("503 store-unavailable");
+    redis.restart().await;
+    server.keyed("/orders", "b").await.is("201");
+    // A connection that broke while idle costs no request.
+    redis.restart().await;
+    server.keyed("/orders", "c").await.is("201");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn down_at_the_save_answers_and_saves_later() {
+    let (_redis, proxy, server) = behind_proxy().await;
+    let first = mid_handler(&server, async { proxy.set_down(true) }).await;
+    server.keyed("/gated", "k").await.is("503 store-unavailable");
+    proxy.set_down(false);
+    server.keyed("/gated", "k").await.replays(&first);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_claim_that_redis_lost_is_put_back_by_the_save() {
+    let mut redis = Redis::start().await;
+    let server = serve(redis.store());
+    let first = mid_handler(&server, redis.restart()).await;
+    server.keyed("/gated", "k").await.replays(&first);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_stall_of_800_ms_fails_nothing() {
+    let redis = Redis::start().await;
+    let pool = Config::from_url(redis.url()).create_pool(Some(Runtime::Tokio1)).unwrap();
+    for (key, store) in [("a", redis.store()), ("b", RedisStore::from_pool(pool))] {
+        let server = Server::start(Idempotency::new(store).store_timeout_ms(9000), basic_routes);
+        server.keyed("/orders", &format!("warm {key}")).await.is("201");
+        redis.run("CLIENT PAUSE 800").await;
+        server.keyed("/orders", key).await.is("201");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_stall_of_10_s_refuses_meanwhile_and_leaves_no_claim_behind() {
+    let redis = Redis::start().await;
+    let server = serve(redis.store());
+    server.keyed("/orders", "warm").await.is("201");
+    let first = mid_handler(&server, async { redis.process.signal("STOP") }).await;
+    for _ in 0..4 {
+        server.keyed("/orders", "new").await.is("503 store-unavailable");
+    }
+    assert_eq!(server.runs.count(), 2);
+    redis.process.signal("CONT");
+    server.keyed("/gated", "k").await.replays(&first);
+    server.keyed("/orders", "new").await.is("201");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_claim_whose_reply_is_lost_is_won_or_taken_back() {
+    let (redis, proxy, server) = behind_proxy().await;
+    server.keyed("/orders", "warm").await.is("201");
+    proxy.cut_after(b"idem:");
+    let resent = server.keyed("/orders", "resent").await.is("201");
+    server.keyed("/orders", "resent").await.replays(&resent);
+
+    proxy.lose_replies(server.keyed("/orders", "timed out")).await.is("503 store-unavailable");
+    assert_eq!((redis.keys().await.len(), server.runs.count()), (3, 2), "the claim landed");
+    server.keyed("/orders", "timed out").await.is("201");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn flushed_scripts_are_sent_again() {
+    let redis = Redis::start().await;
+    let server = serve(redis.store());
+    server.keyed("/orders", "warm").await.is("201");
+    let first = mid_handler(&server, redis.run("SCRIPT FLUSH")).await;
+    redis.run("SCRIPT FLUSH").await;
+    server.keyed("/gated", "k").await.replays(&first);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_demoted_primary_with_open_sockets_is_left() {
+    let (old, proxy, server) = behind_proxy().await;
+    let new = replica_of(&old).await;
+    let demote = async {
+        until("the claim is copied", async || new.keys().await.len() == 1).await;
+        new.run("REPLICAOF NO ONE").await;
+        old.run(&format!("REPLICAOF 127.0.0.1 {}", new.port)).await;
+        proxy.redirect(new.port);
+    };
+    let first = mid_handler(&server, demote).await;
+    server.keyed("/gated", "k").await.replays(&first);
+    server.keyed("/orders", "next").await.is("201");
+}
+
+pub async fn a_full_server_refuses_new_keys_and_still_replays(redis: &Redis) {
+    let server = serve(redis.store());
+    let old = server.keyed("/orders", "old").await.is("201");
+    let first = mid_handler(&server, redis.run("CONFIG SET maxmemory 1")).await;
+    server.keyed("/orders", "new").await.is("503 store-unavailable");
+    server.keyed("/orders", "old").await.replays(&old);
+    redis.run("CONFIG SET maxmemory 0").await;
+    server.keyed("/gated", "k").await.replays(&first);
+    server.keyed("/orders", "new").await.is("201");
+}
+
+pub async fn garbled_records_are_refused(redis: &Redis) {
+    let idempotency = redis.idempotency();
+    let server = Server::start(idempotency.clone(), basic_routes);
+    for garble in ["SET KEY junk", "SETRANGE KEY 0 9", "APPEND KEY x", "DEL KEY;LPUSH KEY x"] {
+        server.keyed("/orders", "k").await.is("201");
+        let (name, runs) = (redis.keys().await.remove(0), server.runs.count());
+        for line in garble.split(';') {
+            redis.run(&line.replace("KEY", &name)).await;
+        }
+        let damaged: Vec<u8> = redis.query(&["DUMP", &name]).await;
+        server.keyed("/orders", "k").await.is("500 record-unreadable");
+        assert_eq!((redis.query(&["DUMP", &name]).await, server.runs.count()), (damaged, runs));
+        assert!(idempotency.forget(&Lookup::new("POST /orders", "k")).await.unwrap());
+    }
+}
+
+#[post("/counts")]
+#[idempotent(lease_seconds = 1)]
+async fn counts(pool: web::Data<Pool>) -> String {
+    let mut only_connection = pool.get().await.unwrap();
+    // Long enough for a renewal, which must not wait for this connection.
+    pause(1500).await;
+    redis::cmd("INCR")
+        .arg("n")
+        .query_async(&mut only_connection)
+        .await
+        .map(|n: u32| n.to_string())
+        .unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_pool_of_one_serves_the_handler_and_the_store() {
+    let redis = Redis::start().await;
+    let config = Config { pool: Some(PoolConfig::new(1)), ..Config::from_url(redis.url()) };
+    let pool = config.create_pool(Some(Runtime::Tokio1)).unwrap();
+    let idempotency = Idempotency::new(RedisStore::from_pool(pool.clone())).wait_ms(60_000);
+    let server = Server::start(idempotency, move |app| {
+        app.app_data(web::Data::new(pool.clone())).service(counts);
+    });
+    let (a, b) = tokio::join!(server.keyed("/counts", "k"), server.keyed("/counts", "k"));
+    assert_eq!([a.text(), b.text()], ["1", "1"]);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_handler_runs_only_once_the_replicas_have_its_claim() {
+    let primary = Redis::start().await;
+    let replica = replica_of(&primary).await;
+    let server = serve(primary.store().wait_for_replicas(1));
+    let first = mid_handler(&server, async { assert_eq!(replica.keys().await.len(), 1) }).await;
+    replica.process.signal("STOP");
+    server.keyed("/orders", "new").await.is("503 store-unavailable");
+    server.keyed("/gated", "k").await.replays(&first);
+    assert_eq!(server.runs.count(), 1);
+    replica.process.signal("CONT");
+    until("it runs", async || server.keyed("/orders", "new").await.summary() == "201").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_policy_that_evicts_is_warned_of_once() {
+    for (settings, warnings) in [
+        ("maxmemory 100mb\nmaxmemory-policy volatile-lru\nrename-command CONFIG \"\"", 1),
+        ("maxmemory 100mb\nmaxmemory-policy noeviction", 0),
+        ("maxmemory 100mb\nmaxmemory-policy allkeys-lru\nrename-command INFO \"\"", 0),
+    ] {
+        let (mut redis, logs) = (Redis::with(settings).await, Logs::capture());
+        let idempotency = redis.idempotency();
+        for _ in 0..2 {
+            // The check goes out after the first call, and is answered before the third.
+            for _ in 0..3 {
+                idempotency.ping().await.unwrap();
+            }
+            redis.restart().await;
+        }
+        assert_eq!(logs.text().matches("WARN").count(), warnings, "{}", logs.text());
+        assert_eq!(logs.text().matches("to noeviction").count(), warnings);
+    }
+}

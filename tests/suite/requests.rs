@@ -173,7 +173,7 @@ async fn a_renamed_handler_replays_and_another_prefix_or_route_does_not() {
     let store = MemoryStore::new();
     let before = Server::start(Idempotency::new(store.clone()), basic_routes);
     let first = before.keyed("/orders", "k").await;
-    let routes = |app: &mut web::ServiceConfig| drop(app.service((renamed, shared)));
+    let routes = |app: &mut web::ServiceConfig| _ = app.service((renamed, shared));
     let after = Server::start(Idempotency::new(store.clone()), routes);
     after.keyed("/orders", "k").await.replays(&first);
     after.keyed("/shared", "k").await.is("200");

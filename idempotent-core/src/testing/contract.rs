@@ -29,7 +29,7 @@ pub async fn check_store(store: impl Store + Clone) {
     deletes_only_a_covered_revision(&store).await;
     keeps_every_kind_of_record_whole(&store).await;
     records_expire(&store).await;
-    let engine = Engine::new(store).store_timeout(Duration::from_secs(20));
+    let engine = Engine::new(store).prefix("contract").store_timeout(Duration::from_secs(20));
     duplicates_share_one_run(&engine).await;
     steps_survive_a_failure(&engine).await;
     a_held_key_waits_to_be_resolved(&engine).await;

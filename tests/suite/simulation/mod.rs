@@ -1,1 +1,196 @@
+//! The real engine on several nodes in virtual time, under seeded faults.
+//!
+//! `SEEDS=n` runs that many seeds, and `SEED=n` starts from that one.
 
+mod history;
+mod network;
+mod service;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use idempotent_core::RefusalCode;
+use idempotent_tests::scale;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use self::{
+    history::{End, History},
+    network::World,
+    service::{Ask, Reply, Service},
+};
+
+const LEASE: Duration = Duration::from_secs(3);
+const STORM: Duration = Duration::from_secs(15);
+const WORKS: [&str; 2] = ["pay", "ship"];
+
+fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    Rerun,
+    Hold,
+    Recover,
+    /// Half-way through a deploy from `rerun` to `hold`.
+    Mixed,
+}
+
+/// A protection to take out, to show that the checks notice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Removed {
+    Nothing,
+    Fencing,
+    Renewal,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Plan {
+    mode: Mode,
+    /// Whether a live owner may be frozen or cut off for longer than its lease.
+    harsh: bool,
+    steps: bool,
+    business_keys: bool,
+    removed: Removed,
+}
+
+type Services = Arc<Mutex<Vec<Service>>>;
+
+async fn client(world: Arc<World>, services: Services) {
+    let ask = Ask {
+        work: WORKS[world.below(2) as usize],
+        key: if world.plan.business_keys { world.below(3) } else { 0 },
+        variant: [0, 0, 0, 0, 0, 0, 1, 2][world.below(8) as usize],
+    };
+    for _ in 0..4 {
+        sleep(ms(world.below(4000))).await;
+        let service = services.lock()[world.below(3) as usize].clone();
+        // The client may give up on a reply, and the service goes on without it.
+        let served = tokio::spawn(async move { service.serve(ask).await });
+        if let Ok(reply) = tokio::time::timeout(ms(world.below(3000)), served).await {
+            reply.unwrap();
+        }
+    }
+}
+
+async fn storm(world: &Arc<World>, services: &Services) {
+    let crashes = world.below(3) > 0;
+    for process in 3.. {
+        sleep(ms(world.below(2500))).await;
+        if Instant::now() >= world.storm_ends {
+            return;
+        }
+        let service = &mut services.lock()[world.below(3) as usize];
+        match world.below(3) {
+            0 if crashes => {
+                service.node.crash();
+                world.history.lock().crash(service.process);
+                *service = Service::start(world, process);
+            }
+            1 => service.node.cut_off(),
+            _ => service.node.pause(),
+        }
+    }
+}
+
+/// In the calm, every key must have a final answer, and every piece of work a result or a hold.
+async fn settle(world: &World, service: &Service) {
+    use RefusalCode::*;
+    for work in WORKS {
+        let mut is_settled = false;
+        for key in 0..if world.plan.business_keys { 6 } else { 1 } {
+            // The keys from 3 on are new, and each tries one variant.
+            for variant in (0..3).filter(|&variant| key < 3 || u64::from(variant) == key - 3) {
+                let ask = Ask { work, key, variant };
+                let (mut asker, mut reply) = service.serve(ask).await;
+                if reply == Reply::Ran(End::Succeeded) {
+                    (asker, reply) = service.serve(ask).await;
+                }
+                let mut history = world.history.lock();
+                match reply {
+                    Reply::Replayed => {}
+                    Reply::Refused(OutcomeUnknown) => history.stays_held(&asker),
+                    Reply::Refused(RequestMismatch | CallerMismatch | BusinessKeyConflict) => {
+                        continue;
+                    }
+                    _ => history.require(false, "a key has no final state"),
+                }
+                is_settled = true;
+            }
+        }
+        world.history.lock().require(is_settled, "every request is refused");
+    }
+}
+
+fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let plan = Plan {
+        mode: [Mode::Rerun, Mode::Hold, Mode::Recover, Mode::Mixed][random.usize(..4)],
+        harsh: random.bool(),
+        steps: random.bool(),
+        business_keys: random.bool(),
+        removed,
+    };
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
+        let world = Arc::new(World::new(plan, random, STORM));
+        let services = Arc::new(Mutex::new((0..3).map(|n| Service::start(&world, n)).collect()));
+        let clients = [(); 6].map(|()| tokio::spawn(client(world.clone(), services.clone())));
+        storm(&world, &services).await;
+        for client in clients {
+            client.await.unwrap();
+        }
+        sleep(15 * LEASE).await;
+        settle(&world, &Service::start(&world, 1000)).await;
+        (plan, std::mem::replace(&mut *world.history.lock(), History::new(plan)))
+    })
+}
+
+#[test]
+fn the_guarantees_hold_for_every_seed() {
+    let (first, count) = (scale("SEED", 0), scale("SEEDS", 2000));
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let totals = Mutex::new(BTreeMap::<_, u64>::new());
+    let check = |seed| {
+        let again = format!("SEED={seed} SEEDS=1 cargo test --test suite simulation");
+        let (plan, history) = std::panic::catch_unwind(|| simulate(seed, Removed::Nothing))
+            .unwrap_or_else(|_| panic!("seed {seed} panicked. Again: {again}"));
+        if let Some(rule) = history.broken {
+            panic!("seed {seed}: {rule}. Again: {again}\n{plan:?}\n{:?}", history.events);
+        }
+        let mut totals = totals.lock();
+        for (_, what, _) in history.events {
+            *totals.entry(what).or_default() += 1;
+        }
+    };
+    std::thread::scope(|scope| {
+        for thread in 0..threads as u64 {
+            scope.spawn(move || (first + thread..first + count).step_by(threads).for_each(check));
+        }
+    });
+    let totals = totals.into_inner();
+    println!("{count} seeds: {totals:?}");
+    for what in ["replay", "crash", "outcome-unknown", "business-key-conflict", "verify"] {
+        assert!(count < 100 || totals.contains_key(what), "no seed had {what}");
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_history() {
+    for seed in 0..20 {
+        let events = || simulate(seed, Removed::Nothing).1.events;
+        assert_eq!(events(), events());
+    }
+}
+
+#[test]
+fn it_fails_without_fencing_and_without_renewal() {
+    for (removed, rule) in [
+        (Removed::Fencing, "a stored result was overwritten or deleted"),
+        (Removed::Renewal, "two runs at a time"),
+    ] {
+        let broken: Vec<_> = (0..200).filter_map(|seed| simulate(seed, removed).1.broken).collect();
+        println!("without {removed:?}: {} of 200 seeds fail", broken.len());
+        assert!(broken.contains(&rule), "{broken:?}");
+    }
+}

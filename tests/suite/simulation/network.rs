@@ -1,0 +1,261 @@
+//! Nodes that crash and pause, and the unreliable way from each of them to one store.
+
+use std::{
+    collections::HashMap,
+    future::{pending, poll_fn},
+    pin::pin,
+    sync::Arc,
+    task::{Poll, ready},
+    time::Duration,
+};
+
+use idempotent_core::{
+    MemoryStore,
+    store::{Record, RecordId, Revision, Store, StoreError, Stored, async_trait},
+};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{LEASE, Plan, Removed, history::History, ms};
+
+pub struct World {
+    pub plan: Plan,
+    pub history: Mutex<History>,
+    pub random: Mutex<fastrand::Rng>,
+    pub storm_ends: Instant,
+    memory: MemoryStore,
+    /// The first finished record under each name.
+    finished: Mutex<HashMap<String, Record>>,
+}
+
+impl World {
+    pub fn new(plan: Plan, random: fastrand::Rng, storm: Duration) -> Self {
+        Self {
+            plan,
+            history: Mutex::new(History::new(plan)),
+            random: Mutex::new(random),
+            storm_ends: Instant::now() + storm,
+            memory: MemoryStore::new(),
+            finished: Mutex::default(),
+        }
+    }
+
+    pub fn below(&self, limit: u64) -> u64 {
+        self.random.lock().u64(..limit)
+    }
+
+    async fn revision(&self, id: &RecordId) -> Option<Revision> {
+        self.memory.get(id).await.unwrap().map(|stored| stored.record().revision())
+    }
+
+    async fn apply(&self, id: &RecordId, call: &Call) -> Answer {
+        let fence = async |expected| match self.plan.removed {
+            Removed::Fencing => self.revision(id).await.unwrap_or(expected),
+            _ => expected,
+        };
+        let (mut found, mut done) = (None, false);
+        match call {
+            Call::Get => found = self.memory.get(id).await.unwrap(),
+            Call::Insert(new, keep) => found = self.memory.insert(id, new, *keep).await.unwrap(),
+            Call::Replace(expected, new, keep) => {
+                done = self.memory.replace(id, fence(*expected).await, new, *keep).await.unwrap();
+            }
+            Call::Delete(expected) => {
+                done = self.memory.delete(id, Some(fence(*expected).await)).await.unwrap();
+            }
+        }
+        if done || (matches!(call, Call::Insert(..)) && found.is_none()) {
+            self.watch(id).await;
+        }
+        (found, done)
+    }
+
+    /// A transaction commits with the write that finishes its record, so there may be only one.
+    async fn watch(&self, id: &RecordId) {
+        const FINISHED: u8 = 3;
+        let now = self.memory.get(id).await.unwrap().map(|stored| stored.record().clone());
+        let (mut finished, mut history) = (self.finished.lock(), self.history.lock());
+        match (finished.get(&id.name()), now) {
+            (Some(first), now) => history
+                .require(now.as_ref() == Some(first), "a stored result was overwritten or deleted"),
+            (None, Some(now)) if now.to_bytes()[13] & 0x0F == FINISHED => {
+                finished.insert(id.name(), now);
+                history.stored(id.operation());
+            }
+            _ => {}
+        }
+    }
+}
+
+enum Call {
+    Get,
+    Insert(Record, Duration),
+    Replace(Revision, Record, Duration),
+    Delete(Revision),
+}
+
+type Answer = (Option<Stored>, bool);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Delivered,
+    Lost,
+    ReplyLost,
+    Repeated,
+    Late,
+    RepeatedLate,
+}
+
+struct Health {
+    crashed: bool,
+    paused_until: Instant,
+    cut_off_until: Instant,
+    /// In gentle weather, faults keep far enough apart for a live owner to keep its lease.
+    spared_until: Instant,
+}
+
+/// One process, as the engine's store.
+#[derive(Clone)]
+pub struct Node {
+    world: Arc<World>,
+    health: Arc<Mutex<Health>>,
+}
+
+impl Node {
+    pub fn new(world: Arc<World>) -> Self {
+        let now = Instant::now();
+        let health =
+            Health { crashed: false, paused_until: now, cut_off_until: now, spared_until: now };
+        Self { world, health: Arc::new(Mutex::new(health)) }
+    }
+
+    fn may_suffer(&self) -> bool {
+        let (now, mut health) = (Instant::now(), self.health.lock());
+        let may = now < self.world.storm_ends && now >= health.spared_until;
+        if may && !self.world.plan.harsh {
+            health.spared_until = now + LEASE / 2;
+        }
+        may
+    }
+
+    fn outage_ends(&self) -> Instant {
+        let longest = if self.world.plan.harsh { LEASE * 3 } else { LEASE / 6 };
+        Instant::now() + ms(self.world.below(longest.as_millis() as u64))
+    }
+
+    pub fn pause(&self) {
+        if self.may_suffer() {
+            self.health.lock().paused_until = self.outage_ends();
+        }
+    }
+
+    pub fn cut_off(&self) {
+        if self.may_suffer() {
+            self.health.lock().cut_off_until = self.outage_ends();
+        }
+    }
+
+    pub fn crash(&self) {
+        self.health.lock().crashed = true;
+    }
+
+    /// Polls `work` only while the node is awake. `None` if the node crashes first.
+    pub async fn host<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let (mut work, mut alarm) = (pin!(work), pin!(sleep(Duration::ZERO)));
+        poll_fn(|cx| {
+            let Health { crashed, paused_until, .. } = *self.health.lock();
+            if crashed {
+                return Poll::Ready(None);
+            }
+            if Instant::now() < paused_until {
+                alarm.as_mut().reset(paused_until);
+                ready!(alarm.as_mut().poll(cx));
+            }
+            work.as_mut().poll(cx).map(Some)
+        })
+        .await
+    }
+
+    fn fate(&self) -> Fate {
+        use Fate::*;
+        if Instant::now() < self.health.lock().cut_off_until {
+            return Lost;
+        }
+        let faults = [Lost, ReplyLost, Repeated, Late, RepeatedLate];
+        let fault = faults.get(self.world.below(25) as usize);
+        fault.copied().filter(|_| self.may_suffer()).unwrap_or(Delivered)
+    }
+
+    async fn send(&self, id: &RecordId, call: Call) -> Result<Answer, StoreError> {
+        // The engine's background tasks pause and die with their node too.
+        if self.host(async {}).await.is_none() {
+            return Err(StoreError::unreadable("crashed"));
+        }
+        let (world, id, fate) = (self.world.clone(), id.clone(), self.fate());
+        let (reply, answer) = tokio::sync::oneshot::channel();
+        // A task of its own, since a call that was sent lands whether or not its sender waits.
+        tokio::spawn(async move {
+            let late = async || {
+                world.history.lock().excuse_holds();
+                sleep(ms(world.below(2 * LEASE.as_millis() as u64))).await;
+            };
+            match fate {
+                Fate::Lost => return,
+                Fate::Late => late().await,
+                _ => sleep_until(Instant::now() + ms(world.below(4))).await,
+            }
+            if fate == Fate::Repeated {
+                world.apply(&id, &call).await;
+                sleep(ms(world.below(20))).await;
+            }
+            let answer = world.apply(&id, &call).await;
+            sleep(ms(world.below(4))).await;
+            if fate != Fate::ReplyLost {
+                let _ = reply.send(answer);
+            }
+            if fate == Fate::RepeatedLate {
+                late().await;
+                world.apply(&id, &call).await;
+            }
+        });
+        match answer.await {
+            Ok(answer) => Ok(answer),
+            Err(_) if self.world.below(2) == 0 => Err(StoreError::unavailable("reset")),
+            Err(_) => pending().await,
+        }
+    }
+}
+
+#[async_trait]
+impl Store for Node {
+    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        Ok(self.send(id, Call::Get).await?.0)
+    }
+
+    async fn insert(
+        &self,
+        id: &RecordId,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<Option<Stored>, StoreError> {
+        Ok(self.send(id, Call::Insert(record.clone(), keep)).await?.0)
+    }
+
+    async fn replace(
+        &self,
+        id: &RecordId,
+        expected: Revision,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<bool, StoreError> {
+        Ok(self.send(id, Call::Replace(expected, record.clone(), keep)).await?.1)
+    }
+
+    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
+        Ok(self.send(id, Call::Delete(expected.expect("a fenced delete"))).await?.1)
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+}
