@@ -54,7 +54,14 @@ impl Attempt {
         self.0.attempt.get().expect("an `Attempt` can be used only inside the handler or `recover`")
     }
 
-    /// The key, with a GUID in lower case and hyphenated. `None` if the request has none.
+    /// Notes a refusal that the handler may pass on inside an error type of its own.
+    pub(crate) fn refused(&self, refusal: Refusal) -> Refusal {
+        self.0.was_refused.set(true);
+        refusal
+    }
+
+    /// The key, with a GUID in lower case and hyphenated. `None` if the request has none,
+    /// and a random one if it has only a business key.
     pub fn key(&self) -> Option<&str> {
         self.begun().key()
     }
@@ -72,15 +79,15 @@ impl Attempt {
 
     /// A UUID to give a payment provider as its idempotency key.
     ///
-    /// It is the same in every attempt, and differs between keys, callers, operations and
-    /// labels. Use one label for each call that the handler makes. With a business key it follows
-    /// that key. A request without a key gets one that no other request has.
+    /// It is the same in every attempt, and differs between keys, callers, operations, labels and
+    /// fingerprints, so a corrected request gets a new one. Use one label for each call. With a
+    /// business key it follows that key. A request without a key gets one that no other has.
     pub fn derived_key(&self, label: &str) -> String {
         self.begun().derived_key(label)
     }
 
-    /// Decides what this response does to the key, whatever `remember` and `on_unknown` say. A
-    /// panic still counts as an unknown outcome.
+    /// Decides what this response does to the key, whatever `remember` and `on_unknown` say. It
+    /// takes effect when the handler ends, so a crash or a panic still counts as an unknown outcome.
     pub fn overrule(&self, disposition: Disposition) {
         self.begun().overrule(disposition);
     }
@@ -107,7 +114,7 @@ impl Attempt {
         let work = async { work.await.map_err(StepError::Work) };
         self.begun().step(name, work).await.map_err(|error| match error {
             StepError::Work(error) => error,
-            StepError::Refused(refusal) => refusal.into(),
+            StepError::Refused(refusal) => self.refused(refusal).into(),
         })
     }
 }

@@ -9,7 +9,7 @@ use actix_web::{
     body::MessageBody,
     dev::{Service, ServiceRequest, ServiceResponse, Transform, forward_ready},
     error::InternalError,
-    http::header::ACCEPT_ENCODING,
+    http::header::{ACCEPT_ENCODING, CONTENT_ENCODING},
 };
 use futures::{FutureExt, TryFutureExt, future::LocalBoxFuture};
 use idempotent_core::__private::{refused, span};
@@ -35,6 +35,7 @@ type Fill = dyn Fn(Route, &HttpRequest) -> Route;
 ///
 /// It runs before extractors, so **authentication must be a middleware that wraps outside it**:
 /// a replay never reaches an extractor's check. In actix, the last `wrap` is the outermost.
+/// Wrap `Compress` outside it too, or a retry may get the first request's encoding.
 ///
 /// ```
 /// # use actix_web::{App, web};
@@ -72,6 +73,9 @@ impl IdempotencyFilter {
 
     /// A fixed name for the records, in place of the method and the route's pattern. The method
     /// and the whole path then count towards the fingerprint.
+    ///
+    /// Set it on a scope or an app whose patterns overlap. The filter runs before routing there,
+    /// and takes the first pattern that fits the path, so a new route could rename the records.
     pub fn operation(mut self, name: impl Into<String>) -> Self {
         self.options.operation = Some(name.into().into());
         self
@@ -219,6 +223,11 @@ where
         (ending, response) = match service.call(request).await {
             Ok(answer) => {
                 let (request, response) = answer.map_into_boxed_body().into_parts();
+                if request.headers().contains_key(ACCEPT_ENCODING)
+                    && response.headers().contains_key(CONTENT_ENCODING)
+                {
+                    tracing::warn!("every retry will get this encoding: wrap `Compress` outside");
+                }
                 (Ok(request), response)
             }
             Err(error) => {

@@ -78,7 +78,7 @@ impl Idempotency {
     }
 
     /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
-    /// string is refused, and `()` shares keys between all callers.
+    /// string is refused. `()` shares keys between all callers, so mind a stray semicolon.
     ///
     /// Without a caller, a replay needs the first request's `Authorization` and `X-Api-Key`.
     /// Declare one if tokens refresh, or if users are known by a cookie or a certificate.

@@ -110,8 +110,10 @@ pub use idempotent_core::{PostgresStore, sqlx};
 /// | `recover = function` | | Decides unknown outcomes instead. See [`Recovery`]. |
 /// | `wait_ms` | 5000 | How long a duplicate waits before it gets 409. |
 /// | `lease_seconds` | 20 | How long a silent owner keeps its claim. |
+/// | `max_run_seconds` | 600 | How long a running handler renews its lease. |
 /// | `max_request_bytes` | 8 MiB | The most that is buffered of a body that no extractor read. |
 /// | `max_response_bytes` | 1 MiB | The largest response that is stored. |
+/// | `max_response_ms` | 5000 | How long a streamed response is collected for. |
 /// | `replay_cookies` | `false` | Whether replays have `Set-Cookie`. |
 /// | `on_store_error` | `"reject"` | Or `"run"`. See [`OnStoreError`]. |
 ///

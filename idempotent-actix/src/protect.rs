@@ -8,7 +8,7 @@ use std::{
 
 use actix_web::{
     HttpMessage, HttpRequest, HttpResponse,
-    error::{JsonPayloadError, PathError, PayloadError, QueryPayloadError, UrlencodedError},
+    error::{InternalError, JsonPayloadError, PayloadError, QueryPayloadError, UrlencodedError},
 };
 use futures::FutureExt;
 use idempotent_core::{
@@ -35,6 +35,8 @@ pub(crate) struct Shared {
     pub must_finish: Cell<bool>,
     /// Set when something inside a filter refused the request before the handler ran.
     pub never_ran: Cell<bool>,
+    /// Set when a step or the transaction gave the handler a refusal.
+    pub was_refused: Cell<bool>,
     pub is_filter: bool,
 }
 
@@ -160,10 +162,11 @@ impl Admitted {
             Some(Disposition::Store) => None,
             Some(Disposition::Free) => Some(Verdict::Free),
             Some(_) => Some(Verdict::Hold),
+            None if is_success(status) => None,
             None if shared.never_ran.get() => Some(Verdict::Free),
             None if shared.is_filter && is_extractor_error(&response) => Some(Verdict::Free),
-            None if refusal.is_some() => Some(Verdict::Unknown),
-            None if is_success(status) || self.keeping.remember == Remember::All => None,
+            None if refusal.is_some() || shared.was_refused.get() => Some(Verdict::Unknown),
+            None if self.keeping.remember == Remember::All => None,
             None if status.is_server_error() => Some(Verdict::Unknown),
             None => Some(Verdict::Free),
         };
@@ -197,7 +200,7 @@ fn is_extractor_error(response: &HttpResponse) -> bool {
         error.as_error::<JsonPayloadError>().is_some()
             || error.as_error::<UrlencodedError>().is_some()
             || error.as_error::<QueryPayloadError>().is_some()
-            || error.as_error::<PathError>().is_some()
+            || error.as_error::<InternalError<serde::de::value::Error>>().is_some()
             || error.as_error::<PayloadError>().is_some()
     })
 }

@@ -132,6 +132,10 @@ impl Route {
                 let limit = self.options.request_limit(&service.options);
                 let body = tap.finish(request, limit).await.map_err(|fault| match fault {
                     BodyFault::TooLarge => Stop::from(too_large(limit)),
+                    BodyFault::Taken => Stop::from(not_configured(
+                        "a middleware read the body: put it back with `set_payload`, \
+                         or declare a `fingerprint`",
+                    )),
                     BodyFault::Broken(error) => Stop::Failed(error.into()),
                 })?;
                 let (query, masked) = (request.query_string(), Some(&key).filter(|_| is_own_key));

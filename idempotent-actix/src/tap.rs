@@ -24,6 +24,8 @@ const PIECE_BYTES: usize = 32 << 10;
 /// Why a body has no fingerprint.
 pub(crate) enum BodyFault {
     TooLarge,
+    /// Something outside took the body before the tap was in place.
+    Taken,
     Broken(PayloadError),
 }
 
@@ -75,6 +77,9 @@ impl Tap {
                     return Poll::Ready(Err(BodyFault::TooLarge));
                 }
                 state.unread.extend_from_slice(&chunk);
+            }
+            if state.read == 0 && !state.broken && declared_length(request) > 0 {
+                return Poll::Ready(Err(BodyFault::Taken));
             }
             // An extractor such as `Option<Json<_>>` may have swallowed the error.
             let hasher = state.hasher.take().filter(|_| !state.broken);

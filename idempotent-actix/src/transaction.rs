@@ -39,7 +39,7 @@ impl Transaction {
     /// also has steps or a second `Transaction`.
     pub async fn connection(&mut self) -> Result<&mut PgConnection, Refusal> {
         let inner = self.inner.get_or_insert_with(|| self.attempt.begun().transaction());
-        Ok(inner.connection().await?)
+        inner.connection().await.map_err(|refusal| self.attempt.refused(refusal.into()))
     }
 }
 

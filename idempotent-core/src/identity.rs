@@ -95,8 +95,16 @@ impl RecordId {
     }
 
     /// Shaped as a version 4 UUID, since some providers take no other kind.
-    pub(crate) fn derive(&self, seed: &Digest) -> Uuid {
-        uuid::Builder::from_random_bytes(self.keyed(b'D', seed)).into_uuid()
+    pub(crate) fn derive(&self, label: &Digest, checks: &Checks) -> Uuid {
+        let credentials = checks.credentials.as_ref().map_or(&[][..], |it| it);
+        let seed = blake3::hash(&[label, &checks.fingerprint[..], credentials].concat());
+        uuid::Builder::from_random_bytes(self.keyed(b'D', seed.as_bytes())).into_uuid()
+    }
+
+    /// Hides a business key's digest from whoever lacks this key, and reveals it again.
+    pub(crate) fn mask(&self, digest: &Digest) -> Digest {
+        let pad: Digest = self.keyed(b'M', &[0; 32]);
+        std::array::from_fn(|index| digest[index] ^ pad[index])
     }
 }
 

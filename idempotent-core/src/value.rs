@@ -1,8 +1,8 @@
 //! Turns the values of `key`, `caller`, `fingerprint` and `business_key` into stable forms.
 
-use serde::Serialize;
+use serde::{Serialize, de::IgnoredAny};
 
-use crate::{Refusal, RefusalCode, fingerprint::json};
+use crate::{Refusal, RefusalCode, fingerprint::json, key::guid};
 
 /// A 256-bit BLAKE3 hash.
 pub type Digest = [u8; 32];
@@ -11,6 +11,20 @@ fn to_json(option: &str, value: &(impl Serialize + ?Sized)) -> Result<String, Re
     serde_json::to_string(value).map_err(|error| {
         Refusal::not_configured(format!("the value of `{option}` must serialize as JSON: {error}"))
     })
+}
+
+/// As [`to_json`], for a value that identifies something. Everything with one part missing would
+/// count as the same.
+fn identifying(option: &str, value: &(impl Serialize + ?Sized)) -> Result<String, Refusal> {
+    let json = to_json(option, value)?;
+    let parts = || serde_json::from_str::<Vec<Option<IgnoredAny>>>(&json).unwrap_or_default();
+    if json.starts_with('[') && parts().iter().any(Option::is_none) {
+        return Err(Refusal::not_configured(format!(
+            "a part of `{option}` is None: make the whole value None with `zip`, \
+             or give the part a default"
+        )));
+    }
+    Ok(json)
 }
 
 /// A map's order differs between servers, so JSON with objects becomes its canonical hash.
@@ -28,7 +42,7 @@ pub(crate) fn text(
     option: &str,
     value: &(impl Serialize + ?Sized),
 ) -> Result<Option<String>, Refusal> {
-    let json = to_json(option, value)?;
+    let json = identifying(option, value)?;
     serde_json::from_str(&json).or_else(|_| in_order(json).map(Some))
 }
 
@@ -39,7 +53,7 @@ pub struct Caller(pub(crate) String);
 impl Caller {
     /// Reads a caller from a value. `()` is shared; `None` and `""` are refused.
     pub fn from_value<T: Serialize + ?Sized>(value: &T) -> Result<Self, Refusal> {
-        let json = to_json("caller", value)?;
+        let json = identifying("caller", value)?;
         match json.as_str() {
             // `()` and `None` are both null in JSON, but only `()` takes no space.
             "null" if size_of_val(value) == 0 => Ok(Self::default()),
@@ -62,14 +76,17 @@ pub fn fingerprint_of(value: &(impl Serialize + ?Sized)) -> Result<Digest, Refus
 /// The digest of a `business_key` value. `None` means that this request has no business key.
 pub fn business_key_of(value: &(impl Serialize + ?Sized)) -> Result<Option<Digest>, Refusal> {
     match text("business_key", value)? {
-        Some(text) if text.trim().is_empty() => Err(Refusal::explained(
-            RefusalCode::KeyInvalid,
-            "The value that identifies this work (its business key) is empty.",
-        )),
+        Some(text)
+            if text.trim().is_empty() || guid::parse(&text).is_some_and(|it| it.is_nil()) =>
+        {
+            Err(Refusal::explained(
+                RefusalCode::KeyInvalid,
+                "The value that identifies this work (its business key) is empty or all zeros.",
+            ))
+        }
         Some(text) => {
             // A GUID is one business key in any spelling; any other text is taken as it is.
-            let key = crate::key::Key::new(&text).ok();
-            let text = key.as_ref().map_or(text.as_str(), |key| key.as_str());
+            let text = guid::parse(&text).map_or(text, |guid| guid.to_string());
             Ok(Some(blake3::hash(text.as_bytes()).into()))
         }
         None => Ok(None),

@@ -39,7 +39,7 @@ const fn time(field: &'static str, millis: u64) -> Kind {
 }
 
 /// Each option, with a value to show in messages.
-const OPTIONS: [(&str, Kind, &str); 24] = [
+const OPTIONS: [(&str, Kind, &str); 26] = [
     ("ttl_seconds", time("ttl", SECOND), "3600"),
     ("ttl_minutes", time("ttl", MINUTE), "60"),
     ("ttl_hours", time("ttl", HOUR), "24"),
@@ -60,8 +60,10 @@ const OPTIONS: [(&str, Kind, &str); 24] = [
     ("recover", Kind::Function, "ask_provider"),
     ("wait_ms", Kind::Time { field: "wait", millis: 1, least: 0 }, "5000"),
     ("lease_seconds", time("lease", SECOND), "20"),
+    ("max_run_seconds", Kind::Time { field: "max_run", millis: SECOND, least: 0 }, "600"),
     ("max_request_bytes", Kind::Bytes, "8 << 20"),
     ("max_response_bytes", Kind::Bytes, "1 << 20"),
+    ("max_response_ms", time("max_response_time", 1), "5000"),
     ("replay_cookies", Kind::Flag, "true"),
     ("on_store_error", Kind::Choice { of: "OnStoreError", words: ["Reject", "Run"] }, "\"run\""),
 ];

@@ -26,6 +26,8 @@ struct Faults {
     stalled: AtomicBool,
     deaf: AtomicBool,
     cut: Notify,
+    hold_back: Mutex<Option<Vec<u8>>>,
+    deliver: Notify,
     cut_after: Mutex<Option<&'static [u8]>>,
     sent: Mutex<Option<Vec<Vec<u8>>>>,
 }
@@ -89,6 +91,15 @@ impl Proxy {
         *self.faults.cut_after.lock() = Some(text);
     }
 
+    /// Stalls only the connection of the next request that holds `bytes`, before that request.
+    pub fn hold_back(&self, bytes: impl Into<Vec<u8>>) {
+        *self.faults.hold_back.lock() = Some(bytes.into());
+    }
+
+    pub fn deliver_held_back(&self) {
+        self.faults.deliver.notify_waiters();
+    }
+
     /// Returns the writes that clients have made since the last call.
     pub fn take_sent(&self) -> Vec<Vec<u8>> {
         self.faults.sent.lock().replace(Vec::new()).unwrap_or_default()
@@ -128,6 +139,10 @@ async fn pump(
     let (mut buffer, mut has_gap) = (vec![0; 64 << 10], false);
     while let length @ 1.. = from.read(&mut buffer).await? {
         let bytes = &buffer[..length];
+        let has = |text: &[u8]| is_request && bytes.windows(text.len()).any(|it| it == text);
+        if faults.hold_back.lock().take_if(|text| has(text)).is_some() {
+            faults.deliver.notified().await;
+        }
         while faults.stalled.load(SeqCst) {
             pause(5).await;
         }
@@ -138,9 +153,7 @@ async fn pump(
             }
             to.write_all(bytes).await?;
         }
-        let is_held =
-            |text: &mut &[u8]| is_request && bytes.windows(text.len()).any(|it| it == *text);
-        if faults.cut_after.lock().take_if(is_held).is_some() {
+        if faults.cut_after.lock().take_if(|text| has(text)).is_some() {
             break;
         }
     }

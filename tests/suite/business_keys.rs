@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use actix_web::{HttpResponse, post, web};
 use futures::future::join_all;
-use idempotent_actix::{Attempt, Idempotency, Lookup, OnUnknown, idempotent, testing::TestStore};
+use idempotent_actix::{
+    Attempt, Idempotency, KeyState, Lookup, OnUnknown, RefusalCode, idempotent, testing::TestStore,
+};
+use idempotent_core::{Engine, Job, Outcome};
 use idempotent_tests::{
     app::{Runs, Server},
     client::Reply,
@@ -128,4 +131,43 @@ async fn a_crash_is_seen_under_every_key_and_settled_for_all() {
     assert!(idempotency.forget(&lookup).await.unwrap());
     // The provider sees one derived key for the invoice, whichever key it comes under.
     assert_eq!(send(&server, "c", "i", 5).await.is("201").json()[1], lost.json()[1]);
+}
+
+#[tokio::test]
+async fn a_held_business_key_is_found_after_its_key_has_expired() {
+    let store = TestStore::new();
+    let idempotency = Idempotency::new(store.clone()).on_unknown(OnUnknown::Hold);
+    let server = serve(idempotency.clone());
+    store.abandon_next_attempt();
+    send(&server, "a", "i", 5).await.is("201");
+    store.advance(Duration::from_secs(25 * 3600));
+    send(&server, "a", "i", 5).await.is("409 outcome-unknown");
+    let lookup = Lookup::business_key("POST /pay", "i");
+    assert_eq!(idempotency.status(&lookup).await.unwrap().unwrap().state, KeyState::Unknown);
+    assert!(idempotency.resolve(&lookup, HttpResponse::Accepted().finish()).await.unwrap());
+    send(&server, "a", "i", 5).await.is("202 replay");
+}
+
+#[tokio::test]
+async fn a_corrected_request_gets_a_new_derived_key() {
+    let store = TestStore::new();
+    let server = serve(Idempotency::new(store.clone()));
+    let first = send(&server, "a", "i", 5).await.is("201");
+    store.advance(Duration::from_secs(72 * 3600));
+    assert_ne!(send(&server, "a", "i", 6).await.is("201").json()[1], first.json()[1]);
+}
+
+#[tokio::test]
+async fn a_value_with_a_part_missing_identifies_nothing() {
+    let engine = Engine::new(TestStore::new());
+    let (job, partial) = (Job::new("pay", "k"), (7, None::<u32>));
+    for (job, code) in [
+        (Job::new("pay", partial), RefusalCode::NotConfigured),
+        (job.clone().caller(partial), RefusalCode::NotConfigured),
+        (job.clone().business_key(partial), RefusalCode::NotConfigured),
+        (job.business_key(uuid::Uuid::nil()), RefusalCode::KeyInvalid),
+    ] {
+        let outcome = engine.run(job, async |_| anyhow::Ok(())).await;
+        assert!(matches!(&outcome, Outcome::Refused(it) if it.code() == code), "{outcome:?}");
+    }
 }

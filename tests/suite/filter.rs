@@ -124,11 +124,12 @@ async fn an_inner_middleware_error_counts_as_its_status() {
 #[tokio::test]
 async fn an_extractors_error_uses_up_no_key_even_where_errors_are_remembered() {
     let server = Server::in_memory(|app| {
-        let handler = web::post().to(async |number: web::Json<u8>| number);
-        app.route("/", handler.wrap(IdempotencyFilter::new().remember(Remember::All)));
+        let handler = web::post().to(async |_: web::Path<u8>, number: web::Json<u8>| number);
+        app.route("/{id}", handler.wrap(IdempotencyFilter::new().remember(Remember::All)));
     });
-    server.post("/").key("k").json("{").send().await.is("400");
-    server.post("/").key("k").json("1").send().await.is("200");
+    server.post("/1").key("k").json("{").send().await.is("400");
+    server.post("/x").key("k").json("1").send().await.is("404");
+    server.post("/1").key("k").json("1").send().await.is("200");
 }
 
 #[tokio::test]
@@ -149,4 +150,20 @@ async fn an_attempt_needs_a_protected_route() {
     let server =
         Server::in_memory(|app| _ = app.route("/", web::post().to(async |_: Attempt| "ran")));
     server.keyed("/", "k").await.is("500 not-configured");
+}
+
+#[tokio::test]
+async fn a_body_that_a_middleware_took_is_refused_and_not_compared_as_empty() {
+    async fn takes(
+        _: web::Bytes,
+        request: ServiceRequest,
+        next: Next<BoxBody>,
+    ) -> Result<ServiceResponse, Error> {
+        next.call(request).await
+    }
+    let server = Server::in_memory(|app| {
+        app.service(web::scope("").service(crate::order).wrap(from_fn(takes)));
+    });
+    server.post("/orders").key("k").json("1").send().await.is("500 not-configured");
+    server.keyed("/orders", "k").await.is("201");
 }

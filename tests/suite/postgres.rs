@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use actix_web::{HttpResponse, Result, http::StatusCode, post, web};
 use futures::future::join_all;
-use idempotent_actix::{Attempt, Idempotency, PostgresStore, Transaction, idempotent};
+use idempotent_actix::{
+    Attempt, Idempotency, OnStoreError, PostgresStore, Transaction, idempotent,
+};
 use idempotent_core::{Engine, Job, Outcome};
 use idempotent_tests::{
     app::{Runs, Server},
@@ -198,4 +200,27 @@ async fn a_transaction_on_another_store_is_refused_before_the_handler() {
     let server = serve(&Idempotency::memory());
     server.keyed("/credit/201", "k").await.is("500 not-configured");
     assert_eq!(server.runs.count(), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
+async fn an_owner_that_vanishes_before_its_commit_does_not_keep_the_row_locked() {
+    let (postgres, pool, idempotency) = start(4).await;
+    let proxy = Proxy::to(postgres.port).await;
+    let store = PostgresStore::new(PgPool::connect_lazy(&Postgres::url_at(proxy.port)).unwrap());
+    let vanishing = serve(&Idempotency::new(store));
+    proxy.hold_back("COMMIT");
+    vanishing.keyed("/credit/201", "k").await.is("503 store-unavailable");
+    serve(&idempotency).keyed("/credit/201", "k").await.is("201");
+    assert_eq!(credits(&pool, "k").await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
+async fn an_unprotected_run_gets_no_transaction() {
+    let (_postgres, pool, idempotency) = start(4).await;
+    let server = serve(&idempotency.on_store_error(OnStoreError::Run));
+    sqlx::query("ALTER TABLE idempotent_records ADD CHECK (false)").execute(&pool).await.unwrap();
+    server.keyed("/credit/201", "k").await.is("503 store-unavailable");
+    assert_eq!(credits(&pool, "k").await, 0);
 }

@@ -1,9 +1,11 @@
 //! Before the handler, a Redis fault is a 503 and no run. After it, the client gets the real
 //! response and the save lands later. Neither needs a restart.
 
-use actix_web::{post, web};
+use actix_web::{HttpResponse, post, web};
 use deadpool_redis::{Config, Pool, PoolConfig, Runtime, redis};
-use idempotent_actix::{Idempotency, Lookup, OnUnknown, RedisStore, idempotent};
+use idempotent_actix::{
+    Idempotency, IdempotencyFilter, Lookup, OnStoreError, OnUnknown, RedisStore, idempotent,
+};
 use idempotent_tests::{
     app::Server, client::Reply, logs::Logs, pause, process::free_port, proxy::Proxy, redis::Redis,
     topology::replica_of, until,
@@ -237,4 +239,44 @@ async fn a_policy_that_evicts_is_warned_of_once() {
         assert_eq!(logs.text().matches("WARN").count(), warnings, "{}", logs.text());
         assert_eq!(logs.text().matches("to noeviction").count(), warnings);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_held_key_never_runs_unprotected_when_its_business_record_fails() {
+    let redis = Redis::start().await;
+    let idempotency = redis.idempotency().on_unknown(OnUnknown::Hold);
+    let server = Server::start(idempotency.on_store_error(OnStoreError::Run), |app| {
+        let fails = web::post().to(HttpResponse::BadGateway);
+        app.route("/", fails.wrap(IdempotencyFilter::new().business_key(|_| "invoice")));
+    });
+    server.keyed("/", "k").await.is("502");
+    // Each of the two records in turn is the one that Redis will not serve.
+    for name in redis.keys().await {
+        redis.run(&format!("ACL SETUSER default resetkeys ~{name}")).await;
+        let reply = server.keyed("/", "k").await;
+        // Only the key's record has the link to the other, which makes it the longer.
+        let is_keys = redis.query::<usize>(&["STRLEN", &name]).await > 64;
+        reply.is(if is_keys { "503 store-unavailable" } else { "502" });
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_takeover_that_arrives_after_its_timeout_holds_nothing() {
+    let (redis, proxy, server) = behind_proxy().await;
+    server.keyed("/orders", "warm").await.is("201");
+    redis.run("FLUSHALL").await;
+    proxy.lose_replies(server.keyed("/orders", "k")).await.is("503 store-unavailable");
+    let name = redis.keys().await.remove(0);
+    until("it is vacant", async || redis.query::<i64>(&["TTL", &name]).await <= 60).await;
+    let vacant: Vec<u8> = redis.query(&["GET", &name]).await;
+
+    // The takeover is the one call that names the vacant record's revision.
+    proxy.hold_back(vacant[1..13].to_vec());
+    server.keyed("/orders", "k").await.is("503 store-unavailable");
+    until("it is fenced", async || redis.query::<Vec<u8>>(&["GET", &name]).await != vacant).await;
+    proxy.deliver_held_back();
+    pause(100).await;
+    server.keyed("/orders", "k").await.is("201");
 }

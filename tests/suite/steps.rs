@@ -1,6 +1,8 @@
 //! A retry resumes after the steps that are saved.
 
-use actix_web::{HttpRequest, Result, error::InternalError, http::StatusCode, post, web};
+use actix_web::{
+    HttpRequest, HttpResponse, Result, error::InternalError, http::StatusCode, post, web,
+};
 use idempotent_actix::{Attempt, Idempotency, KeyState, Lookup, idempotent, testing::TestStore};
 use idempotent_tests::app::{Runs, Server};
 
@@ -86,5 +88,29 @@ async fn steps_have_limits_and_names_of_their_own() {
         ("/many/2/140000/99", "409 outcome-unknown"),
     ] {
         server.keyed(path, path).await.is(answer);
+    }
+}
+
+#[post("/wrapped")]
+#[idempotent(remember = "all")]
+async fn wrapped(attempt: Attempt, store: web::Data<TestStore>) -> HttpResponse {
+    let work = async {
+        store.fail_next_call();
+        anyhow::Ok(())
+    };
+    match attempt.step("once", work).await {
+        Ok(()) => HttpResponse::Ok().finish(),
+        Err(_) => HttpResponse::BadGateway().finish(),
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_inside_the_services_own_error_is_never_remembered() {
+    let store = TestStore::new();
+    let server = Server::start(Idempotency::new(store.clone()), move |app| {
+        app.app_data(web::Data::new(store.clone())).service(wrapped);
+    });
+    for summary in ["502", "200", "200 replay"] {
+        server.keyed("/wrapped", "k").await.is(summary);
     }
 }

@@ -9,14 +9,14 @@ use uuid::Uuid;
 
 use super::{
     Engine,
-    seat::{Seat, Want},
+    seat::{Seat, Want, Wants},
     writes::{Change, Write, lost_lease},
 };
 use crate::{
     Disposition, Refusal, RefusalCode,
     policy::Policy,
     record::{State, Step},
-    store::{Record, RecordId, Revision, StoreError},
+    store::{Record, Revision, StoreError},
 };
 
 const MAX_STEPS: usize = 64;
@@ -29,8 +29,8 @@ pub struct Attempt(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     pub engine: Engine,
-    /// The key's record, and the business key's. `None` if the request has no key.
-    ids: Option<(RecordId, Option<RecordId>)>,
+    /// `None` if the request has no key.
+    pub wants: Option<Wants>,
     /// `None` if the work runs unprotected.
     pub lease: Option<Lease>,
     pub progress: Mutex<Progress>,
@@ -40,10 +40,8 @@ pub(super) struct Lease {
     pub policy: Policy,
     /// When the claim was sent, which is no later than when the lease began.
     pub since: Instant,
-    /// The record that decides, with this attempt's token for it.
-    authority: (Want, u64),
-    /// The key's record, where the business record is the authority.
-    follower: Option<Box<(Want, u64)>>,
+    /// This attempt's tokens for the key's record and, if there is one, the business key's.
+    tokens: (u64, Option<u64>),
 }
 
 #[derive(Default)]
@@ -72,14 +70,10 @@ impl Attempt {
         key: Seat<'_>,
         business: Option<Seat<'_>>,
     ) -> Self {
-        let ((key, claim), business) = (key.keep(), business.map(Seat::keep));
-        let ids = Some((key.id.clone(), business.as_ref().map(|(want, _)| want.id.clone())));
-        let key = (key, claim.revision.token);
+        let ((key, claim), (business, decisive)) = (key.keep(), business.map(Seat::keep).unzip());
+        let tokens = (claim.revision.token, decisive.as_ref().map(|it| it.revision.token));
         let (key_in_doubt, key_hold) = (claim.follows_unknown, claim.hold);
-        let (authority, follower, claim) = match business {
-            Some((want, claim)) => ((want, claim.revision.token), Some(Box::new(key)), claim),
-            None => (key, None, claim),
-        };
+        let claim = decisive.unwrap_or(claim);
         let progress = Progress {
             number: claim.attempt,
             hold: claim.hold || key_hold,
@@ -87,18 +81,20 @@ impl Attempt {
             steps: claim.steps,
             ..Progress::default()
         };
-        let lease = Some(Lease { policy: *policy, since, authority, follower });
-        Self(Arc::new(Shared { engine, ids, lease, progress: Mutex::new(progress) }))
+        let (wants, lease) =
+            (Some(Wants { key, business }), Some(Lease { policy: *policy, since, tokens }));
+        Self(Arc::new(Shared { engine, wants, lease, progress: Mutex::new(progress) }))
     }
 
-    pub(super) fn unprotected(engine: Engine, ids: Option<(RecordId, Option<RecordId>)>) -> Self {
+    pub(super) fn unprotected(engine: Engine, wants: Option<Wants>) -> Self {
         let progress = Mutex::new(Progress { number: 1, ..Progress::default() });
-        Self(Arc::new(Shared { engine, ids, lease: None, progress }))
+        Self(Arc::new(Shared { engine, wants, lease: None, progress }))
     }
 
-    /// The key, with a GUID in lower case and hyphenated. `None` if the request has none.
+    /// The key, with a GUID in lower case and hyphenated. `None` if the request has none,
+    /// and a random one if it has only a business key.
     pub fn key(&self) -> Option<&str> {
-        self.0.ids.as_ref()?.0.key()
+        self.0.wants.as_ref()?.key.id.key()
     }
 
     /// Which attempt this is, from 1. A key that was freed without steps starts again at 1.
@@ -114,13 +110,16 @@ impl Attempt {
 
     /// A UUID to give a provider as its idempotency key.
     ///
-    /// It is the same in every attempt, and differs between keys, callers, operations and
-    /// labels. Use one label for each call that the work makes. With a business key it follows
-    /// that key. A request without a key gets one that no other request has.
+    /// It is the same in every attempt, and differs between keys, callers, operations, labels and
+    /// fingerprints, so a corrected request gets a new one. Use one label for each call. With a
+    /// business key it follows that key. A request without a key gets one that no other has.
     pub fn derived_key(&self, label: &str) -> String {
         let label = blake3::hash(label.as_bytes());
-        let derived = match &self.0.ids {
-            Some((key, business)) => business.as_ref().unwrap_or(key).derive(label.as_bytes()),
+        let derived = match &self.0.wants {
+            Some(Wants { key, business }) => {
+                let Want { id, checks, .. } = business.as_ref().unwrap_or(key);
+                id.derive(label.as_bytes(), checks)
+            }
             None => {
                 let seed = *self.0.progress.lock().seed.get_or_insert_with(Uuid::new_v4);
                 let hash = blake3::keyed_hash(label.as_bytes(), seed.as_bytes());
@@ -131,8 +130,8 @@ impl Attempt {
         derived.to_string()
     }
 
-    /// Decides what this attempt's result does to the key, whatever the options say. A panic
-    /// still counts as an unknown outcome.
+    /// Decides what this attempt's result does to the key, whatever the options say. It takes
+    /// effect when the work ends, so a crash or a panic still counts as an unknown outcome.
     pub fn overrule(&self, disposition: Disposition) {
         self.0.progress.lock().disposition = Some(disposition);
     }
@@ -243,14 +242,14 @@ impl Attempt {
         progress: &mut Progress,
         state: Option<State>,
     ) -> [Option<Write>; 2] {
-        let Some(lease) = &self.0.lease else {
+        let (Some(lease), Some(wants)) = (&self.0.lease, &self.0.wants) else {
             return [None, None];
         };
         let previous = progress.sequence;
         progress.sequence = previous.saturating_add(1);
-        let write = |(want, token): &(Want, u64), state: Option<State>| {
+        let write = |want: &Want, token: u64, state: Option<State>| {
             let change = state.map_or(Change::Delete, |state| {
-                let revision = Revision { token: *token, sequence: progress.sequence };
+                let revision = Revision { token, sequence: progress.sequence };
                 let mut record = Record::new(revision, None, state);
                 record.attempt = progress.number;
                 if record.response().is_none() {
@@ -261,11 +260,15 @@ impl Attempt {
                 let (record, keep) = want.seal(record, lease.policy.lease);
                 Change::Put(record, keep)
             });
-            let expected = Revision { token: *token, sequence: previous };
+            let expected = Revision { token, sequence: previous };
             Write { id: want.id.clone(), expected, change }
         };
-        let follower = lease.follower.as_ref().map(|follower| write(follower, state.clone()));
-        [Some(write(&lease.authority, state)), follower]
+        let (key_token, business_token) = lease.tokens;
+        let business = wants.business.as_ref().zip(business_token);
+        match business.map(|(want, token)| write(want, token, state.clone())) {
+            None => [Some(write(&wants.key, key_token, state)), None],
+            authority => [authority, Some(write(&wants.key, key_token, state))],
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     Engine,
     attempt::Attempt,
     claim::Claim,
-    seat::{Found, Seat, Want},
+    seat::{Found, Seat, Want, Wants, in_use},
     waiting::Place,
 };
 use crate::{
@@ -45,12 +45,6 @@ pub enum Begin {
     Run(Claim),
     /// An earlier attempt's outcome is unknown: ask `recover`, under this claim.
     Recover(Claim),
-}
-
-/// The records that a request needs.
-struct Wants {
-    key: Want,
-    business: Option<Want>,
 }
 
 enum Try<'a> {
@@ -111,8 +105,7 @@ impl Engine {
     }
 
     fn unprotected(&self, wants: Option<Wants>) -> Claim {
-        let ids = wants.map(|wants| (wants.key.id, wants.business.map(|want| want.id)));
-        Claim::new(Attempt::unprotected(self.clone(), ids), self.admission())
+        Claim::new(Attempt::unprotected(self.clone(), wants), self.admission())
     }
 
     /// Counts the request as running. `None` once a drain has begun; taking the token first
@@ -132,7 +125,8 @@ impl Engine {
         };
         let id = RecordId::new(self.prefix.clone(), operation, caller, key);
         let business = business_key.map(|it| want(id.business(&it), policy.business_ttl(), None));
-        Wants { key: want(id, policy.ttl, business_key.map(Box::new)), business }
+        let link = business_key.map(|it| Box::new(id.mask(&it)));
+        Wants { key: want(id, policy.ttl, link), business }
     }
 
     async fn try_begin<'a>(
@@ -181,7 +175,9 @@ impl Engine {
                 Ok(Found::Seated(business)) => return Ok(start(seat, Some(business))),
                 Ok(Found::Busy) => Ok(Try::Busy(&want.id)),
                 // Dropping the seat gives it back without a second wait for a failing store.
-                Err(refusal) if is_store_failure(&refusal) => return Err(refusal),
+                Err(refusal) if is_store_failure(&refusal) => {
+                    return Err(if seat.previous.is_some() { in_use(refusal) } else { refusal });
+                }
                 Err(refusal) => Err(refusal),
             };
             seat.give_back().await;

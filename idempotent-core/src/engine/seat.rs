@@ -27,8 +27,14 @@ pub(super) struct Want {
     pub checks: Checks,
     pub ttl: Duration,
     pub hold: bool,
-    /// Set on a key's record when a business record is the authority.
+    /// Set, masked, on a key's record when a business record is the authority.
     pub business_key: Option<Box<Digest>>,
+}
+
+/// The records that a request needs. If there is a business record, it is the authority.
+pub(super) struct Wants {
+    pub key: Want,
+    pub business: Option<Want>,
 }
 
 impl Want {
@@ -131,11 +137,22 @@ impl<'a> Seat<'a> {
 
 impl Drop for Seat<'_> {
     fn drop(&mut self) {
-        if !self.settled {
-            let vacant = Change::Put(self.next(State::Released), VACANT_FOR);
-            let change = self.restored().unwrap_or(vacant);
-            drop(Pending::new(self.engine, Purpose::Undo, self.write(change)));
+        if self.settled {
+            return;
         }
+        // A takeover that is still on its way would make a released key look abandoned. Moving
+        // the old record on by one write keeps it out, as the vacant record keeps out an insert.
+        let released = self.previous.as_mut().filter(|it| it.record.state == State::Released);
+        let fence = released.map(|old| {
+            let expected = old.record.revision;
+            old.record.revision.sequence = expected.sequence.saturating_add(1);
+            let change = Change::Restore(old.record.clone(), old.expires_in);
+            Write { id: self.want.id.clone(), expected, change }
+        });
+        let vacant = Change::Put(self.next(State::Released), VACANT_FOR);
+        let change = self.restored().unwrap_or(vacant);
+        let [undo, _] = self.write(change);
+        drop(Pending::new(self.engine, Purpose::Undo, [fence, undo]));
     }
 }
 
@@ -232,7 +249,9 @@ impl Engine {
 }
 
 /// The key is known to be in use, so `on_store_error = "run"` does not apply to this failure.
-fn in_use(error: StoreError) -> Refusal {
-    tracing::error!(error = error.to_string(), "the store failed during a takeover");
+pub(super) fn in_use(failure: impl Into<Refusal>) -> Refusal {
+    let error = failure.into();
+    let cause = error.cause().map(|cause| format!("{cause:#}"));
+    tracing::error!(cause, "the store failed during a takeover");
     Refusal::new(error.code())
 }

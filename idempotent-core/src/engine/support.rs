@@ -10,7 +10,7 @@ use crate::{
     key::Key,
     record::{Response, State},
     store::{Record, RecordId, Revision, Stored},
-    value::Caller,
+    value::{Caller, Digest, business_key_of},
 };
 
 /// Names a key from outside its own request.
@@ -22,6 +22,7 @@ pub struct Lookup {
     pub(super) operation: String,
     pub(super) key: Result<Key, Refusal>,
     pub(super) caller: Result<Caller, Refusal>,
+    business_key: Option<Result<Option<Digest>, Refusal>>,
 }
 
 impl Lookup {
@@ -29,7 +30,13 @@ impl Lookup {
     pub fn new(operation: impl Into<String>, key: impl Serialize) -> Self {
         let key = Key::from_value(&key)
             .and_then(|key| key.ok_or_else(|| Refusal::new(RefusalCode::KeyMissing)));
-        Self { operation: operation.into(), key, caller: Ok(Caller::default()) }
+        Self { operation: operation.into(), key, caller: Ok(Caller::default()), business_key: None }
+    }
+
+    /// The business key `value` of `operation`. Its record outlives those of the keys that it
+    /// came under, so this finds work that a key no longer leads to.
+    pub fn business_key(operation: impl Into<String>, value: impl Serialize) -> Self {
+        Self { business_key: Some(business_key_of(&value)), ..Self::new(operation, "unused") }
     }
 
     /// Whose key it is: the value that the route's `caller` gives. `7` and `"7"` differ.
@@ -144,7 +151,7 @@ impl Engine {
                 if let Ok(Some(Stored { record: Record { business_key: Some(key), .. }, .. })) =
                     self.get(&id).await
                 {
-                    self.delete(&id.business(&key), None).await?;
+                    self.delete(&id.business(&id.mask(&key)), None).await?;
                 }
                 return Ok(self.delete(&id, None).await?);
             }
@@ -161,8 +168,13 @@ impl Engine {
     }
 
     fn id_of(&self, lookup: &Lookup) -> Result<RecordId, Refusal> {
-        let Lookup { operation, key, caller } = lookup.clone();
-        Ok(RecordId::new(self.prefix.clone(), operation, caller?, key?))
+        let Lookup { operation, key, caller, business_key } = lookup.clone();
+        let id = RecordId::new(self.prefix.clone(), operation, caller?, key?);
+        match business_key.transpose()? {
+            None => Ok(id),
+            Some(Some(digest)) => Ok(id.business(&digest)),
+            Some(None) => Err(Refusal::new(RefusalCode::KeyMissing)),
+        }
     }
 
     /// The records that exist for a key, authority first.
@@ -173,7 +185,7 @@ impl Engine {
             && let Some(stored) = self.get(&id).await?.filter(|it| !it.record.is_vacant())
         {
             if records.is_empty() {
-                next = stored.record.business_key.as_ref().map(|key| id.business(key));
+                next = stored.record.business_key.as_ref().map(|key| id.business(&id.mask(key)));
             }
             records.insert(0, (id, stored));
         }

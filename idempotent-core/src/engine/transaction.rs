@@ -63,6 +63,10 @@ impl Transaction {
     async fn borrow(&self) -> Result<Box<Open>, Refusal> {
         let shared = &self.attempt.0;
         let store = shared.engine.postgres()?;
+        // `on_store_error = "run"` must not let writes commit without their record.
+        if shared.wants.is_some() && shared.lease.is_none() {
+            return Err(Refusal::new(RefusalCode::StoreUnavailable));
+        }
         {
             let mut progress = shared.progress.lock();
             if progress.closed {
@@ -165,7 +169,7 @@ impl Claim {
             Change::Put(record, keep) => Some((&write.id, write.expected, record, *keep)),
             _ => None,
         });
-        if shared.engine.call("commit", open.commit(save)).await? {
+        if shared.engine.call("commit", open.commit(save, shared.engine.store_timeout)).await? {
             return Ok(follower);
         }
         if let Some(write) = &authority {

@@ -14,6 +14,9 @@ use bytes::{Bytes, BytesMut};
 use self::{canonical::Canonical, multipart::Multipart};
 use crate::{Refusal, key::Key, record::wire::put_bytes, value::Digest};
 
+/// A larger JSON or form body is compared as sent, so that it need not be kept in memory.
+const MAX_NORMALISED_BYTES: usize = 32 << 20;
+
 /// Takes in a request body, chunk by chunk.
 pub struct BodyHasher(Body);
 
@@ -74,6 +77,13 @@ impl BodyHasher {
     pub fn update(&mut self, chunk: &Bytes) {
         match &mut self.0 {
             _ if chunk.is_empty() => {}
+            Body::Json(buffer) | Body::Form(buffer)
+                if buffer.bytes().len() + chunk.len() > MAX_NORMALISED_BYTES =>
+            {
+                let mut hasher = Box::<blake3::Hasher>::default();
+                hasher.update(buffer.bytes()).update(chunk);
+                self.0 = Body::Raw(Some(hasher));
+            }
             Body::Json(buffer) | Body::Form(buffer) => buffer.push(chunk),
             Body::Multipart(multipart) => multipart.update(chunk),
             Body::Raw(hasher) => {

@@ -254,3 +254,15 @@ fn fingerprints_are_pinned() {
          65a1e5247cbc3409 bd497981bbed6aaf b5fca82adde7da4d f04f371b794c69ad"
     );
 }
+
+#[test]
+fn a_huge_body_is_compared_as_sent_whatever_its_chunks() {
+    let body = Bytes::from(format!("1{}", " ".repeat(MAX_NORMALISED_BYTES)));
+    let digest = |content_type: &[u8], cut| {
+        let mut hasher = BodyHasher::new(Some(content_type), None);
+        hasher.update(&body.slice(..cut));
+        hasher.update(&body.slice(cut..));
+        fingerprint_request(&[], "", hasher, None).unwrap()
+    };
+    assert_eq!(digest(b"application/json", 9), digest(b"text/plain", 0));
+}

@@ -5,7 +5,7 @@ use uuid::Uuid;
 /// The X form, with `#` for a hexadecimal digit.
 const X_FORM: &[u8] = b"{0x########,0x####,0x####,{0x##,0x##,0x##,0x##,0x##,0x##,0x##,0x##}}";
 
-pub(super) fn parse(text: &str) -> Option<Uuid> {
+pub(crate) fn parse(text: &str) -> Option<Uuid> {
     match text.as_bytes() {
         // N and D, then B and P, then X.
         bytes if matches!(bytes.len(), 32 | 36) => Uuid::try_parse_ascii(bytes).ok(),

@@ -1,6 +1,6 @@
 //! Keys, and how they are read from headers and values.
 
-mod guid;
+pub(crate) mod guid;
 #[cfg(test)]
 mod tests;
 

@@ -77,7 +77,7 @@ pub struct Record {
     pub(crate) follows_unknown: bool,
     /// How long an unfinished record outlives its lease. The lease is the rest of its expiry.
     pub(crate) retention: Duration,
-    /// The business key whose record is the authority for this one.
+    /// The masked digest of the business key whose record is the authority for this one.
     pub(crate) business_key: Option<Box<Digest>>,
     pub(crate) steps: Vec<Step>,
 }

@@ -59,10 +59,16 @@ fn golden_records_are_read_and_written() {
 
 #[test]
 fn names_and_derived_keys_are_pinned() {
-    let derived = id().derive(blake3::hash(b"charge").as_bytes());
+    let derived =
+        id().derive(blake3::hash(b"charge").as_bytes(), &id().checks(&[1; 32], Some(&[2; 32])));
     assert_eq!(
-        format!("{} {} {derived}", id().name(), id().business(&[3; 32]).name()),
-        "idem:GvYpKVwezFpEZbuOwz5cRA idem:AFANe_baqGgMPdGaBlGXQQ c6e9b7b0-9a28-4219-aebd-ffb015318a3f"
+        format!(
+            "{} {} {derived} {}",
+            id().name(),
+            id().business(&[3; 32]).name(),
+            hex(&id().mask(&[3; 32])[..4])
+        ),
+        "idem:GvYpKVwezFpEZbuOwz5cRA idem:AFANe_baqGgMPdGaBlGXQQ 0f25d5e9-c2e1-41df-b10a-d877379d3f99 3288933b"
     );
 }
 

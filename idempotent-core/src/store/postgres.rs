@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use sqlx::{PgConnection, PgExecutor, PgPool, Postgres};
+use sqlx::{PgConnection, PgPool, Postgres};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Record, RecordId, Revision, Store, StoreError, Stored, async_trait};
@@ -43,10 +43,19 @@ const INSERT: &str = concat!(
      SELECT * FROM live UNION ALL SELECT NULL, NULL FROM written"
 );
 
-const REPLACE: &str = "UPDATE idempotent_records
-    SET token = $2, sequence = $3, record = $4,
-        expires_at = statement_timestamp() + make_interval(secs => $5)
-    WHERE name = $1 AND token = $6 AND sequence <= $7 AND expires_at > statement_timestamp()";
+macro_rules! replace {
+    () => {
+        "UPDATE idempotent_records
+         SET token = $2, sequence = $3, record = $4,
+             expires_at = statement_timestamp() + make_interval(secs => $5)
+         WHERE name = $1 AND token = $6 AND sequence <= $7 AND expires_at > statement_timestamp()"
+    };
+}
+
+/// The row stays locked until the COMMIT. If that never comes, PostgreSQL ends the session, or
+/// each retry of the key would block one more connection.
+const REPLACE_BEFORE_COMMIT: &str =
+    concat!(replace!(), " RETURNING set_config('idle_in_transaction_session_timeout', $8, true)");
 
 const DELETE: &str = "DELETE FROM idempotent_records
     WHERE name = $1 AND ($2::bigint IS NULL OR token = $2 AND sequence <= $3)
@@ -150,10 +159,13 @@ impl Open {
     pub async fn commit(
         mut self,
         save: Option<(&RecordId, Revision, &Record, Duration)>,
+        limit: Duration,
     ) -> Result<bool, StoreError> {
         match save {
             Some((id, expected, record, keep)) => {
-                if !replace(self.connection(), id, expected, record, keep).await? {
+                let limit = limit.as_millis().clamp(1, i32::MAX as u128).to_string();
+                let query = fenced(REPLACE_BEFORE_COMMIT, id, expected, record, keep).bind(limit);
+                if query.execute(self.connection()).await.map_err(failed)?.rows_affected() != 1 {
                     return Ok(false);
                 }
             }
@@ -198,17 +210,16 @@ fn write(sql: &'static str, id: &RecordId, record: &Record, keep: Duration) -> Q
         .bind(keep.as_secs_f64())
 }
 
-async fn replace(
-    executor: impl PgExecutor<'_>,
+fn fenced(
+    sql: &'static str,
     id: &RecordId,
     expected: Revision,
     record: &Record,
     keep: Duration,
-) -> Result<bool, StoreError> {
-    let query = write(REPLACE, id, record, keep)
+) -> Query {
+    write(sql, id, record, keep)
         .bind(expected.token.cast_signed())
-        .bind(i64::from(expected.sequence));
-    Ok(query.execute(executor).await.map_err(failed)?.rows_affected() == 1)
+        .bind(i64::from(expected.sequence))
 }
 
 #[async_trait]
@@ -245,7 +256,8 @@ impl Store for PostgresStore {
         record: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
-        replace(&self.pool, id, expected, record, keep).await
+        let query = fenced(replace!(), id, expected, record, keep);
+        Ok(query.execute(&self.pool).await.map_err(failed)?.rows_affected() == 1)
     }
 
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {

@@ -116,8 +116,12 @@ fn connection_string(text: &str) -> Result<Address, AddressError> {
             "sslprotocols" => {}
             "servicename" => service_name = Some(value.to_owned()),
             _ if IGNORED.iter().any(|known| known.eq_ignore_ascii_case(name)) => {}
-            // Anything but a plain word may be the tail of a password that holds a comma.
-            _ if !name.bytes().all(|byte| byte.is_ascii_alphabetic()) => return Err(bad_endpoint()),
+            // Anything but a plain word with a value may be the tail of a password with a comma.
+            _ if !name.bytes().all(|byte| byte.is_ascii_alphabetic())
+                || value.trim_matches('=').is_empty() =>
+            {
+                return Err(bad_endpoint());
+            }
             _ => {
                 return Err(AddressError(format!(
                     "unknown option `{name}`: remove it, or use password, user, ssl, \
@@ -218,6 +222,7 @@ mod tests {
             ("db,password=hunter2,defaultDatabase=-1", "`defaultDatabase`"),
             ("db,password=a,hunter2!", "comma"),
             ("db,password=a,hunter2=", "comma"),
+            ("db,password=a,tail==", "comma"),
             ("password=hunter2", "host[:port]"),
             ("db:99999,password=hunter2", "host[:port]"),
             ("redis://:hunter2@db:port", "redis://"),

@@ -42,9 +42,14 @@ enum Connection {
 }
 
 impl Source {
+    #[cfg(feature = "tls")]
+    fn may_use_tls(&self) -> bool {
+        use redis::ConnectionAddr::Tcp;
+        !matches!(self, Self::Server(it) if matches!(it.get_connection_info().addr(), Tcp(..)))
+    }
     async fn connect(&self) -> RedisResult<Connection> {
         #[cfg(feature = "tls")]
-        if rustls::crypto::CryptoProvider::get_default().is_none() {
+        if self.may_use_tls() && rustls::crypto::CryptoProvider::get_default().is_none() {
             // rustls panics if it has to choose between two providers. Losing a race is fine.
             let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
