@@ -1,0 +1,168 @@
+//! One order handler behind each kind of protection, for the benchmark to load.
+
+use std::{env, net::TcpListener, time::Duration};
+
+use actix_web::{
+    App, HttpRequest, HttpResponse, HttpServer, Result,
+    error::{ErrorBadRequest, ErrorInternalServerError as failed},
+    post, web,
+};
+use idempotent::{
+    CachedResponse, ExecutionOutcome, IdempotencyKey, IdempotencyStore, Metadata,
+    valkey::ValkeyStore,
+};
+use idempotent_actix::{
+    AspNetRedisStore, Idempotency, MemoryStore, PostgresStore,
+    deadpool_redis::{
+        Config, Pool, PoolConfig, Runtime,
+        redis::{self, AsyncCommands, aio::MultiplexedConnection},
+    },
+    idempotent,
+    sqlx::PgPool,
+};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+const JSON: &str = "application/json";
+const TTL: Duration = Duration::from_secs(3600);
+
+#[derive(Deserialize, Serialize)]
+struct Order {
+    id: Uuid,
+    buyer: u64,
+    note: String,
+    items: Vec<Item>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Item {
+    sku: String,
+    quantity: u32,
+    cents: u32,
+}
+
+/// The order under a new id, which makes the response as long as the request.
+fn place(order: Order) -> web::Bytes {
+    serde_json::to_vec(&Order { id: Uuid::new_v4(), ..order }).unwrap().into()
+}
+
+fn created(body: web::Bytes) -> HttpResponse {
+    HttpResponse::Created().content_type(JSON).body(body)
+}
+
+fn key_of(request: &HttpRequest) -> Result<&str> {
+    let key = request.headers().get("idempotency-key").and_then(|key| key.to_str().ok());
+    key.ok_or_else(|| ErrorBadRequest("no key"))
+}
+
+#[post("/none")]
+async fn none(order: web::Json<Order>) -> HttpResponse {
+    created(place(order.0))
+}
+
+#[post("/ours")]
+#[idempotent]
+async fn ours(order: web::Json<Order>) -> HttpResponse {
+    created(place(order.0))
+}
+
+/// Keeps its duplicates waiting for two seconds.
+#[post("/slow")]
+#[idempotent(wait_ms = 30_000)]
+async fn slow(order: web::Json<Order>) -> HttpResponse {
+    actix_web::rt::time::sleep(Duration::from_secs(2)).await;
+    created(place(order.0))
+}
+
+/// Has no extractor whose own limit would turn a body away first.
+#[post("/unread")]
+#[idempotent]
+async fn unread() -> HttpResponse {
+    HttpResponse::Created().finish()
+}
+
+/// GET then SET on one multiplexed connection. Concurrent duplicates all run.
+#[post("/floor")]
+async fn floor(
+    request: HttpRequest,
+    order: web::Json<Order>,
+    redis: web::Data<MultiplexedConnection>,
+) -> Result<HttpResponse> {
+    let (name, mut redis) = (format!("floor:{}", key_of(&request)?), (**redis).clone());
+    if let Some(body) = redis.get::<_, Option<Vec<u8>>>(&name).await.map_err(failed)? {
+        return Ok(created(body.into()));
+    }
+    let body = place(order.0);
+    let () = redis.set_ex(&name, &body[..], TTL.as_secs()).await.map_err(failed)?;
+    Ok(created(body))
+}
+
+/// The floor, with a pool checkout for each command.
+#[post("/port")]
+async fn port(
+    request: HttpRequest,
+    order: web::Json<Order>,
+    pool: web::Data<Pool>,
+) -> Result<HttpResponse> {
+    let name = format!("port:{}", key_of(&request)?);
+    let found = pool.get().await.map_err(failed)?.get::<_, Option<Vec<u8>>>(&name).await;
+    if let Some(body) = found.map_err(failed)? {
+        return Ok(created(body.into()));
+    }
+    let (body, mut redis) = (place(order.0), pool.get().await.map_err(failed)?);
+    let () = redis.set_ex(&name, &body[..], TTL.as_secs()).await.map_err(failed)?;
+    Ok(created(body))
+}
+
+#[post("/peer")]
+async fn peer(
+    request: HttpRequest,
+    body: web::Bytes,
+    store: web::Data<ValkeyStore>,
+) -> Result<HttpResponse> {
+    let order = serde_json::from_slice(&body).map_err(ErrorBadRequest)?;
+    let key = IdempotencyKey::new(key_of(&request)?).map_err(ErrorBadRequest)?;
+    let claim = store.claim(&key, Duration::from_secs(20)).fingerprint("POST /peer", &body);
+    let outcome = claim.execute_or_replay(TTL, |_| async {
+        let mut headers = Metadata::new();
+        headers.append("content-type", JSON.into());
+        Ok(CachedResponse::new(201, headers, place(order)))
+    });
+    Ok(match outcome.await.map_err(failed)? {
+        ExecutionOutcome::Executed(it) | ExecutionOutcome::Replayed(it) => created(it.body),
+        _ => HttpResponse::Conflict().finish(),
+    })
+}
+
+#[actix_web::main]
+async fn main() -> anyhow::Result<()> {
+    let url = env::var("REDIS_URL")?;
+    let idempotency = match env::var("STORE")?.as_str() {
+        "redis" => Idempotency::redis(&url)?,
+        "memory" => Idempotency::new(MemoryStore::with_max_bytes(4 << 30)),
+        "aspnet" => Idempotency::new(AspNetRedisStore::from_url(&url)?),
+        postgres => {
+            let store = PostgresStore::new(PgPool::connect(postgres).await?);
+            store.migrate().await?;
+            Idempotency::new(store)
+        }
+    };
+    let app = move || {
+        let config = Config { pool: Some(PoolConfig::new(64)), ..Config::from_url(&url) };
+        let (for_floor, for_peer) = (redis::Client::open(&*url).unwrap(), url.clone());
+        App::new()
+            .app_data(idempotency.clone())
+            .app_data(web::PayloadConfig::new(2 << 20))
+            .app_data(web::Data::new(config.create_pool(Some(Runtime::Tokio1)).unwrap()))
+            .data_factory(move || {
+                let client = for_floor.clone();
+                async move { client.get_multiplexed_async_connection().await }
+            })
+            .data_factory(move || ValkeyStore::with_url(&for_peer).try_build())
+            .service((none, ours, floor, port, peer, slow, unread))
+    };
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    println!("Listening on http://{}", listener.local_addr()?);
+    let server = HttpServer::new(app).workers(env::var("WORKERS")?.parse()?);
+    Ok(server.listen(listener)?.run().await?)
+}
