@@ -8,6 +8,7 @@ use std::{
 };
 
 use actix_web::{FromRequest, HttpRequest, HttpResponse, Responder, dev::Payload};
+use futures::future::Either;
 use idempotent_core::__private::span;
 use tracing::Instrument;
 
@@ -49,15 +50,17 @@ impl<const TAP: bool> fmt::Debug for Entry<TAP> {
 }
 
 /// Runs the handler's body, unless the request is a retry or is refused.
-pub async fn run<const TAP: bool, R: Responder>(
+pub fn run<const TAP: bool, R: Responder>(
     Entry { request, shared, tap }: Entry<TAP>,
     mut route: Route,
     body: impl Future<Output = R> + 'static,
-) -> HttpResponse {
+) -> impl Future<Output = HttpResponse> {
     let span = span();
     let shared = match shared {
         Ok(shared) => shared,
-        Err(refusal) => return Stop::Refused(*refusal).respond(&request, &span),
+        Err(refusal) => {
+            return Either::Left(ready(Stop::Refused(*refusal).respond(&request, &span)));
+        }
     };
     let (own_shared, own_span) = (shared.clone(), span.clone());
     let protected = async move {
@@ -74,7 +77,7 @@ pub async fn run<const TAP: bool, R: Responder>(
         };
         stop.respond(&request, &span)
     };
-    Detachable::new(shared, protected.instrument(span)).await
+    Either::Right(Detachable::new(shared, protected.instrument(span)))
 }
 
 /// The types that a number option takes.

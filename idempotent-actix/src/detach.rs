@@ -16,6 +16,7 @@ pub(crate) struct Detachable<F: Future + 'static> {
 }
 
 impl<F: Future + 'static> Detachable<F> {
+    #[inline]
     pub fn new(shared: Rc<Shared>, future: F) -> Self {
         Self { future: Some(Box::pin(future)), shared }
     }

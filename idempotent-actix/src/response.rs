@@ -7,7 +7,7 @@ use actix_web::{
     body::{BodySize, BodyStream, BoxBody, MessageBody, SizedStream},
     http::{
         StatusCode,
-        header::{HeaderName, HeaderValue},
+        header::{CONTENT_TYPE, HeaderName, HeaderValue},
     },
     web::{Bytes, BytesMut},
 };
@@ -100,8 +100,13 @@ pub(crate) fn replay(stored: &Response) -> Result<HttpResponse, Refusal> {
         let mut response =
             HttpResponse::with_body(StatusCode::from_u16(stored.status()).ok()?, body);
         for (name, value) in stored.headers() {
-            let name = HeaderName::from_bytes(name.as_bytes()).ok()?;
-            response.headers_mut().append(name, HeaderValue::from_bytes(value).ok()?);
+            let (name, value) = match (name, value) {
+                ("content-type", b"application/json") => {
+                    (CONTENT_TYPE, const { HeaderValue::from_static("application/json") })
+                }
+                _ => (name.parse().ok()?, HeaderValue::from_bytes(value).ok()?),
+            };
+            response.headers_mut().append(name, value);
         }
         Some(mark_replayed(response.map_into_boxed_body()))
     };
@@ -114,6 +119,6 @@ pub(crate) fn replay(stored: &Response) -> Result<HttpResponse, Refusal> {
 }
 
 pub(crate) fn mark_replayed(mut response: HttpResponse) -> HttpResponse {
-    response.headers_mut().insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
+    response.headers_mut().insert(IDEMPOTENT_REPLAYED, const { HeaderValue::from_static("true") });
     response
 }

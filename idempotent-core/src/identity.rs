@@ -63,11 +63,14 @@ impl RecordId {
 
     /// The prefix, a colon and a 128-bit hash of the whole identity. It holds no client's text.
     pub fn name(&self) -> String {
-        let mut name = String::with_capacity(self.prefix().len() + 23);
-        name.push_str(self.prefix());
-        name.push(':');
-        URL_SAFE_NO_PAD.encode_string(&self.0.digest[..16], &mut name);
-        name
+        String::from_utf8_lossy(&self.name_bytes()).into_owned()
+    }
+
+    pub(crate) fn name_bytes(&self) -> Vec<u8> {
+        let mut hash = [0; 22];
+        // Sixteen bytes always fit.
+        let _ = URL_SAFE_NO_PAD.encode_slice(&self.0.digest[..16], &mut hash);
+        [self.prefix().as_bytes(), b":", &hash].concat()
     }
 
     #[cfg(feature = "aspnet")]

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use idempotent_actix::Idempotency;
+use idempotent_actix::{Idempotency, RedisStore};
+use idempotent_core::{Engine, Job, Outcome};
 use idempotent_tests::{app::Server, new_key, pause, proxy::Proxy, redis::Redis};
 
 use crate::basic_routes;
@@ -62,9 +63,9 @@ async fn waiters_do_not_multiply_the_load() {
     let (replies, ()) =
         tokio::join!(join_all((0..=WAITERS).map(|_| server.keyed("/gated", "k"))), open);
     assert!(replies.iter().all(|reply| reply.body == replies[0].body));
-    // One command each on arrival, one poller for all, and a second worker's handshake.
+    // One call each on arrival, and one poller for all.
     let polls = start.elapsed().div_duration_f32(Duration::from_millis(50)) as usize;
-    let sent = commands(&proxy);
+    let sent = String::from_utf8_lossy(&proxy.take_sent().concat()).matches("idem:").count();
     assert!((WAITERS..WAITERS + polls + 20).contains(&sent), "{sent} with {polls} polls");
 }
 
@@ -78,4 +79,33 @@ async fn no_key_credential_or_request_body_reaches_redis() {
     call.json(r#""hunter2""#).send().await.is("201");
     let sent = String::from_utf8_lossy(&proxy.take_sent().concat()).into_owned();
     assert!(sent.contains("idem:") && !sent.contains("hunter2"), "{sent}");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn calls_made_at_once_share_a_command_and_fail_one_by_one() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let engine = Engine::new(RedisStore::from_url(&proxy.url()).unwrap());
+    let run =
+        async |key: u32| match engine.run(Job::new("job", key), async |_| anyhow::Ok(key)).await {
+            Outcome::Ran(value) if value == key => "ran",
+            Outcome::Replayed(value) if value == key => "replayed",
+            Outcome::Refused(refusal) => refusal.code().as_str(),
+            wrong => panic!("{key}: {wrong:?}"),
+        };
+    run(0).await;
+    let name = redis.keys().await.remove(0);
+    proxy.take_sent();
+    assert_eq!(join_all((1..=20).map(run)).await, ["ran"; 20]);
+    assert_eq!(commands(&proxy), 2);
+    // More than fit in one command.
+    assert_eq!(join_all((21..=220).map(run)).await, ["ran"; 200]);
+
+    for line in [format!("DEL {name}"), format!("LPUSH {name} x"), "CONFIG SET maxmemory 1".into()]
+    {
+        redis.run(&line).await;
+    }
+    let outcomes = join_all([1, 0, 999, 2].map(run)).await;
+    assert_eq!(outcomes, ["replayed", "record-unreadable", "store-unavailable", "replayed"]);
 }

@@ -11,7 +11,12 @@ pub(crate) mod transaction;
 mod waiting;
 mod writes;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use tokio_util::task::TaskTracker;
 
@@ -137,9 +142,10 @@ fn draining() -> Refusal {
     )
 }
 
+/// Each `RandomState` has keys of its own, without a system call. The time keeps apart copies of
+/// one process that were restored from a snapshot.
 fn new_token() -> u64 {
-    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    high ^ low
+    RandomState::new().hash_one(SystemTime::now())
 }
 
 impl fmt::Debug for Engine {

@@ -28,6 +28,7 @@ impl<'a> Canonical<'a> {
     }
 
     /// Writes a placeholder, and returns true, if this value is the request's key.
+    #[inline]
     pub fn mask(&mut self, value: &str) -> bool {
         let is_key = self.key.is_some_and(|key| key.is_spelled(value));
         if is_key {
@@ -42,7 +43,9 @@ impl<'a> Canonical<'a> {
     }
 
     /// Notes that the output from `start` on is one member, whose name ends at `name_end`.
+    #[inline]
     pub fn end_member(&mut self, start: usize, name_end: usize) {
+        self.members.reserve(16);
         self.members.push(Member { whole: start..self.out.len(), name_end });
     }
 

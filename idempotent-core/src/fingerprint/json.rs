@@ -3,8 +3,6 @@
 //! `serde_json` rounds long numbers unless a feature is on that would change the service's own
 //! parsing, so the structure is read here.
 
-use std::borrow::Cow;
-
 use super::canonical::{Canonical, END_OF_TEXT};
 use crate::{Refusal, RefusalCode};
 
@@ -39,6 +37,25 @@ pub(crate) fn write_value(json: &str, out: &mut Vec<u8>) -> Result<(), Refusal> 
     Ok(())
 }
 
+/// Most strings are short, and end before a vector search has got going. So the first words are
+/// searched as numbers: subtracting one from a byte that was made zero sets its top bit.
+#[inline]
+fn quote_or_escape(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::MAX / 255;
+    let mut at = 0;
+    for word in bytes.as_chunks().0.iter().take(5) {
+        let find = |byte: u8| {
+            let zeroed = u64::from_le_bytes(*word) ^ (ONES * u64::from(byte));
+            zeroed.wrapping_sub(ONES) & !zeroed & (ONES << 7)
+        };
+        match find(b'"') | find(b'\\') {
+            0 => at += 8,
+            found => return Some(at + found.trailing_zeros() as usize / 8),
+        }
+    }
+    Some(at + memchr::memchr2(b'"', b'\\', &bytes[at..])?)
+}
+
 struct Reader<'a, 'b> {
     text: &'a str,
     at: usize,
@@ -51,6 +68,7 @@ impl<'a> Reader<'a, '_> {
     }
 
     /// The next byte that is not white space.
+    #[inline]
     fn peek(&mut self) -> Option<u8> {
         loop {
             match *self.text.as_bytes().get(self.at)? {
@@ -70,22 +88,13 @@ impl<'a> Reader<'a, '_> {
         self.eat(byte).then_some(()).ok_or(Fault::Malformed)
     }
 
+    #[inline(always)]
     fn value(&mut self, depth: usize) -> Result<(), Fault> {
         match self.peek().ok_or(Fault::Malformed)? {
             b'{' | b'[' if depth == MAX_DEPTH => Err(Fault::TooDeep),
             b'{' => self.object(depth + 1),
-            b'[' => {
-                self.list(b'[', b']', |reader| reader.value(depth + 1))?;
-                self.canonical.out.push(b']');
-                Ok(())
-            }
-            b'"' => {
-                let text = self.string()?;
-                if !self.canonical.mask(&text) {
-                    self.write_text(&text);
-                }
-                Ok(())
-            }
+            b'[' => self.array(depth + 1),
+            b'"' => self.string(true),
             b't' => self.word(b"true"),
             b'f' => self.word(b"false"),
             b'n' => self.word(b"null"),
@@ -120,12 +129,17 @@ impl<'a> Reader<'a, '_> {
         Ok(())
     }
 
+    fn array(&mut self, depth: usize) -> Result<(), Fault> {
+        self.list(b'[', b']', |reader| reader.value(depth))?;
+        self.canonical.out.push(b']');
+        Ok(())
+    }
+
     fn object(&mut self, depth: usize) -> Result<(), Fault> {
         let (start, first) = (self.canonical.out.len(), self.canonical.open_members());
         self.list(b'{', b'}', |reader| {
             let start = reader.canonical.out.len();
-            let name = reader.string()?;
-            reader.write_text(&name);
+            reader.string(false)?;
             let name_end = reader.canonical.out.len();
             reader.expect(b':')?;
             reader.value(depth)?;
@@ -144,12 +158,14 @@ impl<'a> Reader<'a, '_> {
         Ok(())
     }
 
-    fn string(&mut self) -> Result<Cow<'a, str>, Fault> {
+    /// Writes a string. A value, unlike a name, may be the key.
+    #[inline(always)]
+    fn string(&mut self, is_value: bool) -> Result<(), Fault> {
         self.expect(b'"')?;
         let (start, mut escaped) = (self.at, false);
         loop {
             let rest = self.rest();
-            let stop = memchr::memchr2(b'"', b'\\', rest).ok_or(Fault::Malformed)?;
+            let stop = quote_or_escape(rest).ok_or(Fault::Malformed)?;
             self.at += stop + 1;
             if rest[stop] == b'"' {
                 break;
@@ -157,18 +173,21 @@ impl<'a> Reader<'a, '_> {
             self.at += 1;
             escaped = true;
         }
-        if escaped {
+        let unescaped: String;
+        let text = if escaped {
             let quoted = &self.text[start - 1..self.at];
-            return serde_json::from_str(quoted).map(Cow::Owned).map_err(|_| Fault::Malformed);
+            unescaped = serde_json::from_str(quoted).map_err(|_| Fault::Malformed)?;
+            &unescaped
+        } else {
+            &self.text[start..self.at - 1]
+        };
+        if !(is_value && self.canonical.mask(text)) {
+            let out = &mut *self.canonical.out;
+            out.push(b'"');
+            out.extend_from_slice(text.as_bytes());
+            out.push(END_OF_TEXT);
         }
-        Ok(self.text[start..self.at - 1].into())
-    }
-
-    fn write_text(&mut self, text: &str) {
-        let out = &mut *self.canonical.out;
-        out.push(b'"');
-        out.extend_from_slice(text.as_bytes());
-        out.push(END_OF_TEXT);
+        Ok(())
     }
 
     fn digits(&mut self) -> Result<&'a [u8], Fault> {
@@ -206,7 +225,12 @@ impl<'a> Reader<'a, '_> {
         let out = &mut *self.canonical.out;
         out.push(if negative { b'-' } else { b'+' });
         let first = out.len();
-        out.extend(whole.iter().chain(fraction).skip_while(|&&digit| digit == b'0'));
+        if whole == b"0" {
+            out.extend(fraction.iter().skip_while(|&&digit| digit == b'0'));
+        } else {
+            out.extend_from_slice(whole);
+            out.extend_from_slice(fraction);
+        }
         if out.len() == first {
             out[first - 1] = b'0';
             return Ok(());

@@ -99,7 +99,7 @@ impl BodyHasher {
             Body::Raw(None) => return Ok(0),
             Body::Json(buffer) | Body::Form(buffer) if buffer.bytes().is_empty() => return Ok(0),
             Body::Json(buffer) => {
-                out.reserve(buffer.bytes().len() + 1);
+                out.reserve(buffer.bytes().len());
                 out.push(b'J');
                 let mut canonical = Canonical::new(out, key);
                 if let Ok(text) = str::from_utf8(buffer.bytes())
@@ -143,7 +143,7 @@ pub fn fingerprint_request(
     mut body: BodyHasher,
     key: Option<&Key>,
 ) -> Result<Digest, Refusal> {
-    let mut out = Vec::with_capacity(256);
+    let mut out = Vec::with_capacity(768);
     for part in path {
         out.push(b'/');
         put_bytes(&mut out, part.as_bytes());
@@ -167,6 +167,7 @@ pub fn fingerprint_credentials<'a>(
 ) -> Option<Digest> {
     let mut out = Vec::new();
     for line in authorization {
+        out.reserve(line.len() + 4);
         out.push(b'A');
         put_bytes(&mut out, line);
         // The scheme is case-insensitive. A line without a space is all secret.

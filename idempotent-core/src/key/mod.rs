@@ -58,6 +58,13 @@ impl Key {
     }
 
     fn from_line(name: &str, value: &[u8]) -> Result<Self, Refusal> {
+        // Nearly every key is a GUID in this form.
+        if value.len() == 36
+            && let Ok(guid) = Uuid::try_parse_ascii(value)
+            && !guid.is_nil()
+        {
+            return Ok(Self::from_guid(guid));
+        }
         let text = str::from_utf8(value.trim_ascii())
             .ok()
             .filter(|text| text.bytes().all(|byte| matches!(byte, b' '..=b'~')))

@@ -88,7 +88,7 @@ impl Stored {
 }
 
 /// A store call that failed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StoreError {
     refusal: Refusal,
     pub(crate) may_have_landed: bool,

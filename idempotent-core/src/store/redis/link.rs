@@ -77,7 +77,11 @@ impl Connection {
     async fn send(&mut self, command: &Cmd) -> RedisResult<Value> {
         match self {
             Self::Single(connection) => {
-                connection.send_packed_command(command).await?.extract_error()
+                // An error inside an array belongs to one call of a batch.
+                match connection.send_packed_command(command).await? {
+                    Value::ServerError(error) => Err(error.into()),
+                    value => Ok(value),
+                }
             }
             #[cfg(feature = "cluster")]
             Self::Cluster(connection) => command.query_async(connection).await,
@@ -86,7 +90,7 @@ impl Connection {
 
     /// Sends a command without keys to the primary that has `key`.
     #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
-    async fn send_beside(&mut self, key: &str, command: Cmd) -> RedisResult<Value> {
+    async fn send_beside(&mut self, key: &[u8], command: Cmd) -> RedisResult<Value> {
         #[cfg(feature = "cluster")]
         if let Self::Cluster(connection) = self {
             use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
@@ -116,7 +120,7 @@ impl Drop for InFlight<'_> {
 }
 
 /// How many replicas must have a write, and the key that it went to.
-pub(super) type Replicas<'a> = Option<(u32, &'a str)>;
+pub(super) type Replicas<'a> = Option<(u32, &'a [u8])>;
 
 /// How long Redis waits for replicas. It holds up the connection's other calls meanwhile.
 const REPLICA_WAIT_MS: u32 = 500;
@@ -141,7 +145,7 @@ impl From<Failure> for StoreError {
 }
 
 pub(super) struct Links {
-    pub source: Source,
+    source: Source,
     by_thread: ThreadLocal<Mutex<Option<Arc<Link>>>>,
     eviction_checked: AtomicBool,
 }
@@ -149,6 +153,14 @@ pub(super) struct Links {
 impl Links {
     pub fn new(source: Source) -> Self {
         Self { source, by_thread: ThreadLocal::new(), eviction_checked: AtomicBool::new(false) }
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        #[cfg(feature = "cluster")]
+        if let Source::Cluster(_) = self.source {
+            return true;
+        }
+        false
     }
 
     fn current(&self) -> Arc<Link> {

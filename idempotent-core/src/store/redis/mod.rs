@@ -1,6 +1,7 @@
 //! Records in Redis or Valkey: one string key each.
 
 mod address;
+mod batch;
 mod link;
 pub(super) mod scripts;
 
@@ -10,6 +11,7 @@ use deadpool_redis::redis::{self, Cmd, Value};
 
 pub use self::address::AddressError;
 use self::{
+    batch::Batches,
     link::{Links, Source},
     scripts::Script,
 };
@@ -23,12 +25,13 @@ use crate::record::State;
 #[derive(Clone)]
 pub struct RedisStore {
     links: Arc<Links>,
+    batches: Arc<Batches>,
     replicas: u32,
 }
 
 impl RedisStore {
     fn new(source: Source) -> Self {
-        Self { links: Arc::new(Links::new(source)), replicas: 0 }
+        Self { links: Arc::new(Links::new(source)), batches: Arc::default(), replicas: 0 }
     }
 
     /// A store on the server at `address`: a URL (`redis://user:password@host:6379/0`, or
@@ -122,20 +125,26 @@ impl RedisStore {
         self
     }
 
+    fn awaits_replicas(&self, record: Option<&Record>) -> bool {
+        self.replicas > 0 && record.is_some_and(|record| record.state == State::Running)
+    }
+
     /// Runs a script. If it writes `record` and that is a claim, also waits for the replicas.
     pub(super) async fn eval(
         &self,
         script: &Script,
-        keys: &[&str],
+        keys: &[Vec<u8>],
         record: Option<&Record>,
         arguments: impl Fn(&mut Cmd) + Send,
     ) -> Result<Value, StoreError> {
-        let is_claim = record.is_some_and(|record| record.state == State::Running);
-        let replicas = keys.first().filter(|_| is_claim && self.replicas > 0);
-        let replicas = replicas.map(|key| (self.replicas, *key));
+        let replicas = keys.first().filter(|_| self.awaits_replicas(record));
+        let replicas = replicas.map(|key| (self.replicas, key.as_slice()));
         let command = move |name: &str, script: &str| {
-            let mut command = Cmd::with_capacity(8, 512);
-            command.arg(name).arg(script).arg(keys.len()).arg(keys);
+            let mut command = Cmd::with_capacity(3 + 4 * keys.len(), 384 * keys.len());
+            command.arg(name).arg(script).arg(keys.len());
+            for key in keys {
+                command.arg(key);
+            }
             arguments(&mut command);
             command
         };
@@ -162,10 +171,11 @@ pub(super) fn millis(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1)
 }
 
-/// Reads a script's `{value, pttl}`.
+/// Reads a script's `{value, pttl}`, or a value whose expiry it did not look up.
 pub(super) fn value_and_expiry(reply: Value) -> Result<Option<(Vec<u8>, i64)>, StoreError> {
     match reply {
         Value::Nil | Value::Int(1) => Ok(None),
+        Value::BulkString(value) => Ok(Some((value, -1))),
         Value::Array(items) => match <[Value; 2]>::try_from(items) {
             Ok([Value::BulkString(value), Value::Int(left)]) => Ok(Some((value, left))),
             _ => Err(unexpected_reply()),
@@ -197,7 +207,7 @@ fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
 #[async_trait]
 impl Store for RedisStore {
     async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        stored(self.eval(&scripts::GET, &[&id.name()], None, |_| {}).await?)
+        stored(self.call(id, None, None).await?)
     }
 
     async fn insert(
@@ -206,11 +216,7 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<Option<Stored>, StoreError> {
-        let (name, value) = (id.name(), record.to_bytes());
-        let arguments = |command: &mut Cmd| {
-            command.arg(&value).arg(millis(keep));
-        };
-        stored(self.eval(&scripts::INSERT, &[&name], Some(record), arguments).await?)
+        stored(self.call(id, None, Some((record, keep))).await?)
     }
 
     async fn replace(
@@ -220,24 +226,13 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
-        let value = record.to_bytes();
-        let arguments = |command: &mut Cmd| {
-            command.arg(&expected.to_bytes()[..]).arg(&value).arg(millis(keep));
-        };
-        Ok(self.eval(&scripts::SWAP, &[&id.name()], Some(record), arguments).await?
-            == Value::Int(1))
+        Ok(self.call(id, Some(expected), Some((record, keep))).await? == Value::Int(1))
     }
 
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        let name = id.name();
         let reply = match expected {
-            Some(expected) => {
-                let arguments = |command: &mut Cmd| {
-                    command.arg(&expected.to_bytes()[..]);
-                };
-                self.eval(&scripts::SWAP, &[&name], None, arguments).await?
-            }
-            None => self.links.send(redis::cmd("DEL").arg(&name), None).await?,
+            Some(_) => self.call(id, expected, None).await?,
+            None => self.links.send(redis::cmd("DEL").arg(id.name()), None).await?,
         };
         Ok(reply == Value::Int(1))
     }

@@ -1,4 +1,5 @@
-//! The Lua that makes each call atomic. Bytes 2 to 13 of a record are its revision.
+//! The Lua that makes each call atomic. Bytes 2 to 13 of a record are its revision, and
+//! byte 14 is 3 once it is finished.
 
 use std::sync::LazyLock;
 
@@ -15,36 +16,44 @@ impl Script {
     }
 }
 
-/// Gives nothing, or the record and its remaining time.
-pub(super) static GET: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
-        "local v = redis.call('GET', KEYS[1])
-         return v and {v, redis.call('PTTL', KEYS[1])}",
-    )
-});
-
-/// Takes a record and an expiry. Gives 1 if it wrote, and otherwise what [`GET`] gives.
+/// Takes three arguments for each key: the expected revision, a record and an expiry. Gives an
+/// array of replies, or for one key its reply alone.
 ///
-/// A repeat writes again, because `WAIT` covers only its own connection's writes.
-pub(super) static INSERT: LazyLock<Script> = LazyLock::new(|| {
+/// | Revision | Record | Call | Reply |
+/// |---|---|---|---|
+/// | empty | empty | get | nothing, a finished record, or another with its remaining time |
+/// | empty | given | insert | 1, or as for get |
+/// | given | given | replace | 1 or 0 |
+/// | given | empty | delete | 1 or 0 |
+///
+/// A repeated write writes again, because `WAIT` covers only its own connection's writes.
+pub(super) static CALLS: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
-        "local v = redis.call('GET', KEYS[1])
-         if v and v ~= ARGV[1] then return {v, redis.call('PTTL', KEYS[1])} end
-         redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-         return 1",
-    )
-});
-
-/// Takes the expected revision, then a record and an expiry, or nothing to delete. Gives 1 or 0.
-pub(super) static SWAP: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
-        "local v, e = redis.call('GET', KEYS[1]), ARGV[1]
-         if not v then return 0 end
-         local r = string.sub(v, 2, 13)
-         if r ~= e and v ~= ARGV[2] and (#r < 12 or string.sub(r, 1, 8) ~= string.sub(e, 1, 8)
-           or struct.unpack('>I4', r, 9) > struct.unpack('>I4', e, 9)) then return 0 end
-         if not ARGV[2] then return redis.call('DEL', KEYS[1]) end
-         redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
-         return 1",
+        "local redis, sub, replies = redis, string.sub, {}
+         local function call(key, expected, new, keep)
+           local old = redis.pcall('GET', key)
+           if type(old) == 'table' then return old end
+           if expected == '' then
+             if old and old ~= new then
+               return string.byte(old, 14) == 3 and old or {old, redis.call('PTTL', key)}
+             end
+             if new == '' then return old end
+           else
+             if not old then return 0 end
+             local found = sub(old, 2, 13)
+             if #found < 12 or found ~= expected and old ~= new and (
+               sub(found, 1, 8) ~= sub(expected, 1, 8)
+               or struct.unpack('>I4', found, 9) > struct.unpack('>I4', expected, 9))
+             then return 0 end
+             if new == '' then return redis.pcall('DEL', key) end
+           end
+           local written = redis.pcall('SET', key, new, 'PX', keep)
+           return written.err and written or 1
+         end
+         for i, key in ipairs(KEYS) do
+           replies[i] = call(key, ARGV[3 * i - 2], ARGV[3 * i - 1], ARGV[3 * i])
+         end
+         if #KEYS == 1 then return replies[1] end
+         return replies",
     )
 });

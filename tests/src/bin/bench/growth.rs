@@ -13,8 +13,7 @@ pub async fn memory() {
     for (size, count) in [(196, 200_000.0), (4000, 20_000.0), (100_000, 2000.0)] {
         print!("| {size} |");
         for route in ["ours", "floor", "peer"] {
-            let (rig, load) =
-                (Rig::start("redis", 1).await, Load { route, size, ..Load::HEADLINE });
+            let (rig, load) = (Rig::start("redis", 1).await, Load { route, ..Load::echoing(size) });
             let empty = rig.redis_bytes().await;
             rig.fill(load, count).await;
             // Connections have buffers, which are no part of a record.
@@ -31,7 +30,7 @@ pub async fn growth() {
     );
     for size in [10_000, 100_000, 1_000_000] {
         let rig = Rig::start("redis", 1).await;
-        let sample = rig.apply(Load { size, connections: 8, ..Load::HEADLINE }).await;
+        let sample = rig.apply(Load { connections: 8, seconds: 3, ..Load::echoing(size) }).await;
         let cpu = rig.service_cpu_ms() * 1e3 / sample.requests;
         println!("| {size} | {cpu:.0} | {:.1} |", rig.service_mib("VmHWM"));
     }
@@ -43,7 +42,7 @@ pub async fn growth() {
     for count in [100_000.0, 1_000_000.0] {
         rig.fill(Load::HEADLINE, count).await;
         let (records, bytes) = (rig.records().await, rig.redis_bytes().await);
-        let speed = rig.apply(Load::HEADLINE).await.per_second / 1e3;
+        let speed = rig.apply(Load { seconds: 3, ..Load::HEADLINE }).await.per_second / 1e3;
         println!(
             "| {records} | {speed:.1} | {:.0} | {:.1} |",
             bytes / records,
@@ -52,7 +51,7 @@ pub async fn growth() {
     }
 
     println!(
-        "\nWaiters on one key for 2 s\n\n| Waiters | Redis calls | Service CPU ms | Added MiB |\n|---|---|---|---|"
+        "\nWaiters on one key for 2 s\n\n| Waiters | Redis commands | Service CPU ms | Added MiB |\n|---|---|---|---|"
     );
     for waiters in [100, 1000] {
         let (rig, body) = (Rig::start("redis", 1).await, order(196));

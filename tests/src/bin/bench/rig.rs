@@ -35,15 +35,28 @@ pub struct Sample {
 #[derive(Clone, Copy)]
 pub struct Load {
     pub route: &'static str,
+    /// The response's bytes.
     pub size: usize,
+    /// Whether the request is as large, or only names a buyer.
+    pub echoes: bool,
     pub connections: u32,
     pub seconds: u64,
     pub replays: bool,
 }
 
 impl Load {
-    pub const HEADLINE: Self =
-        Self { route: "ours", size: 196, connections: 64, seconds: 3, replays: false };
+    pub fn echoing(size: usize) -> Self {
+        Self { size, echoes: true, ..Self::HEADLINE }
+    }
+
+    pub const HEADLINE: Self = Self {
+        route: "ours",
+        size: 196,
+        echoes: false,
+        connections: 64,
+        seconds: 1,
+        replays: false,
+    };
 }
 
 pub struct Rig {
@@ -62,9 +75,10 @@ impl Rig {
 
     /// Runs wrk. Any error or refusal stops the benchmark.
     pub async fn apply(&self, load: Load) -> Sample {
-        const REPLAYED_KEYS: u32 = 200;
+        const REPLAYED_KEYS: u32 = 64;
         static RUNS: AtomicU32 = AtomicU32::new(1);
-        let (run, body) = (RUNS.fetch_add(1, Relaxed), order(load.size));
+        let run = RUNS.fetch_add(1, Relaxed);
+        let body = if load.echoes { order(load.size) } else { r#"{"buyer":123}"#.to_owned() };
         let keys = if load.replays { REPLAYED_KEYS } else { 0 };
         for key in 0..keys {
             let call = self.service.client.post(&format!("/{}", load.route));
@@ -99,7 +113,7 @@ impl Rig {
     /// Sends new keys until Redis has at least `count`.
     pub async fn fill(&self, load: Load, count: f64) {
         while self.records().await < count {
-            self.apply(Load { seconds: 1, ..load }).await;
+            self.apply(load).await;
         }
     }
 

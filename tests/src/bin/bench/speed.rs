@@ -6,11 +6,11 @@ use crate::rig::{Load, Rig, Sample};
 
 const ROUTES: [&str; 5] = ["none", "ours", "floor", "port", "peer"];
 
-/// The least, the median and the most.
+/// The lower quartile, the median and the upper quartile.
 fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
-    [values[0], values[values.len() / 2], values[values.len() - 1]]
+    [1, 2, 3].map(|quarter| values[(values.len() - 1) * quarter / 4])
 }
 
 /// Prints a row for each contender, for new keys and for replays. The second is the yardstick.
@@ -48,26 +48,26 @@ async fn on_redis(workers: u32, load: Load, routes: &[&'static str], rounds: u64
     let rig = Rig::start("redis", workers).await;
     let contenders =
         Vec::from_iter(routes.iter().map(|route| (*route, &rig, Load { route, ..load })));
-    let title =
-        format!("{} bytes, workers: {workers}, connections: {}", load.size, load.connections);
+    let (Load { size, connections, .. }, ways) =
+        (load, if load.echoes { "each way" } else { "out" });
+    let title = format!("{size} bytes {ways}, workers: {workers}, connections: {connections}");
     compare(&title, &contenders, rounds).await;
 }
 
 pub async fn headline() {
-    on_redis(1, Load::HEADLINE, &ROUTES, 7).await;
+    on_redis(1, Load::HEADLINE, &ROUTES, 21).await;
 }
 
 pub async fn sizes() {
-    for (workers, size) in [(2, 196), (1, 4000), (2, 4000), (1, 100_000), (2, 100_000)] {
-        on_redis(workers, Load { size, seconds: 2, ..Load::HEADLINE }, &ROUTES, 3).await;
+    for (workers, size) in [(1, 196), (2, 196), (1, 4000), (2, 4000), (1, 100_000), (2, 100_000)] {
+        on_redis(workers, Load::echoing(size), &ROUTES, 5).await;
     }
 }
 
 /// One request at a time, so that no time is spent in a queue.
 pub async fn latency() {
     for size in [196, 4000, 100_000] {
-        on_redis(1, Load { size, connections: 1, seconds: 1, ..Load::HEADLINE }, &ROUTES[..2], 5)
-            .await;
+        on_redis(1, Load { connections: 1, ..Load::echoing(size) }, &ROUTES[..2], 5).await;
     }
 }
 
@@ -78,8 +78,8 @@ pub async fn stores() {
         rigs.push(Rig::start(store, 1).await);
     }
     let names = ["memory", "Redis", "ASP.NET layout", "PostgreSQL"];
-    let load = Load { seconds: 2, ..Load::HEADLINE };
+    let load = Load::HEADLINE;
     let contenders =
         Vec::from_iter(names.into_iter().zip(&rigs).map(|(name, rig)| (name, rig, load)));
-    compare("Each store: 196 bytes, workers: 1, connections: 64", &contenders, 3).await;
+    compare("Each store: 196 bytes, workers: 1, connections: 64", &contenders, 5).await;
 }
