@@ -23,7 +23,7 @@ sealed class Entry(IDistributedCache cache, Guid key)
         cache.SetStringAsync(
             Name,
             JsonSerializer.Serialize(new Saved(status, value)),
-            new() { AbsoluteExpirationRelativeToNow = TimeSpan.FromMinutes(minutes) });
+            new DistributedCacheEntryOptions { AbsoluteExpirationRelativeToNow = TimeSpan.FromMinutes(minutes) });
 }
 
 [AttributeUsage(AttributeTargets.Method)]

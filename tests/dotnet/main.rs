@@ -41,10 +41,13 @@ impl Both {
         let redis = Redis::start().await;
         let service = std::env::var("DOTNET_SERVICE").expect("use tests/dotnet/run");
         let mut dotnet = Command::new("dotnet");
-        let mut process = Process::start(dotnet.arg(service).env("REDIS_PORT", redis.port.to_string()));
+        let mut process =
+            Process::start(dotnet.arg(service).env("REDIS_PORT", redis.port.to_string()));
         let csharp = Client::new(process.says("Listening on http://").await.parse().unwrap());
-        let store = AspNetRedisStore::from_url(&format!("127.0.0.1:{},abortConnect=False", redis.port));
-        let idempotency = Idempotency::new(store.unwrap().instance_name("Shop:").restore_camel_case(true));
+        let store =
+            AspNetRedisStore::from_url(&format!("127.0.0.1:{},abortConnect=False", redis.port));
+        let idempotency =
+            Idempotency::new(store.unwrap().instance_name("Shop:").restore_camel_case(true));
         let rust = Server::start(idempotency, |app| _ = app.route("/", web::post().to(echo)));
         Self { rust, csharp, _servers: (process, redis) }
     }
@@ -79,7 +82,8 @@ async fn what_csharp_ran_replays_in_rust() {
 async fn what_rust_ran_replays_in_csharp() {
     let both = Both::start().await;
     let deep = "[".repeat(32) + &"]".repeat(32);
-    for body in [r#"{"total":1.10,"big":123456789012345678901234567890,"ad":"ş <&>"}"#, "7", &deep] {
+    for body in [r#"{"total":1.10,"big":123456789012345678901234567890,"ad":"ş <&>"}"#, "7", &deep]
+    {
         let key = new_key();
         let first = both.to_rust(&key).json(body).send().await.is("201");
         for (path, status) in CSHARP_ROUTES.into_iter().zip(["201", "200"]) {
@@ -101,7 +105,12 @@ async fn what_csharp_cannot_replay_is_a_500_there_and_no_run() {
         ("303", "application/json", b""),
     ] {
         let key = new_key();
-        both.to_rust(&key).header("Status", status).body(content_type, body).send().await.is(status);
+        both.to_rust(&key)
+            .header("Status", status)
+            .body(content_type, body)
+            .send()
+            .await
+            .is(status);
         for path in CSHARP_ROUTES {
             both.to_csharp(path, &key).send().await.is("500");
         }
