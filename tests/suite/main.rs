@@ -17,7 +17,6 @@ mod redis_cost;
 mod redis_faults;
 mod replays;
 mod requests;
-mod simulation;
 mod steps;
 mod stores;
 

@@ -9,7 +9,7 @@ mod service;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use idempotent_core::RefusalCode;
-use idempotent_tests::scale;
+
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -148,11 +148,13 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
 
 #[test]
 fn the_guarantees_hold_for_every_seed() {
-    let (first, count) = (scale("SEED", 0), scale("SEEDS", 2000));
+    let setting =
+        |name, default: u64| std::env::var(name).map_or(default, |it| it.parse().unwrap());
+    let (first, count) = (setting("SEED", 0), setting("SEEDS", 2000));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let totals = Mutex::new(BTreeMap::<_, u64>::new());
     let check = |seed| {
-        let again = format!("SEED={seed} SEEDS=1 cargo test --test suite simulation");
+        let again = format!("SEED={seed} SEEDS=1 cargo test -p idempotent-simulation");
         let (plan, history) = std::panic::catch_unwind(|| simulate(seed, Removed::Nothing))
             .unwrap_or_else(|_| panic!("seed {seed} panicked. Again: {again}"));
         if let Some(rule) = history.broken {
