@@ -26,8 +26,8 @@ pub fn refused(span: &Span, refusal: &Refusal) {
         tracing::warn!(
             parent: span,
             code,
-            "a key came back with other credentials; if tokens refresh between retries, \
-             declare `caller`"
+            "a key came back from another caller, or with other credentials; \
+             if tokens refresh between retries and the route has none, declare `caller`"
         );
     }
     answered(span, code);

@@ -73,9 +73,7 @@ impl Key {
         let item = |text: &str| {
             let key = Self::new(&if guid_only { text.into() } else { unquote(text)? })?;
             if guid_only && key.guid.is_none() {
-                return Err(invalid(
-                    "Idempotence-Key must hold a GUID. Send other keys in Idempotency-Key.",
-                ));
+                return Err(invalid("Idempotence-Key must hold a GUID."));
             }
             Ok(key)
         };

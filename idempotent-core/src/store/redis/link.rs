@@ -139,7 +139,8 @@ impl From<Failure> for StoreError {
                 "the Redis key holds a value of another type: `forget` the key",
             );
         }
-        let error = Self::unavailable(error);
+        // As text, since the error repeats its own source.
+        let error = Self::unavailable(format!("Redis: {error}"));
         if may_have_landed { error } else { error.unapplied() }
     }
 }
