@@ -121,11 +121,13 @@ fn constant(setting: &Setting) -> Option<TokenStream> {
             i128::from(least),
             i128::from(most),
         );
+        // With the macro's own span, the cast sets off none of the user's lints.
+        let checked = quote!(NUMBER.unsigned_abs() as u64);
         // A constant of its own, so that a failure points at the value.
         quote_spanned!(value.span()=> {
             const NUMBER: i128 = ::idempotent_actix::__private::whole_number(#value) as i128;
             match NUMBER {
-                #least..=#most => NUMBER.unsigned_abs() as u64,
+                #least..=#most => #checked,
                 _ => ::core::panic!(#message),
             }
         })
