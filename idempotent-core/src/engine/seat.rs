@@ -17,8 +17,9 @@ use crate::{
 /// How long a vacant record keeps out a claim that timed out but may still be on its way.
 const VACANT_FOR: Duration = Duration::from_secs(60);
 
-/// After losing this many races for one record, a request waits like any duplicate.
-const MAX_RACES: usize = 3;
+/// After losing this many races for one record, a request waits like any duplicate, and a
+/// write counts as failed.
+pub(super) const MAX_RACES: usize = 3;
 
 /// A record that a request wants, and what it would write there.
 #[derive(Clone)]

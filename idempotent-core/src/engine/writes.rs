@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::Engine;
+use super::{Engine, seat::MAX_RACES};
 use crate::{
     RefusalCode,
     store::{Record, RecordId, Revision, StoreError},
@@ -61,22 +61,29 @@ impl Engine {
             Change::Put(record, keep) | Change::Restore(record, keep) => (record, *keep),
             Change::Delete => return self.delete(id, Some(*expected)).await.map(|_| true),
         };
-        if self.call("replace", store.replace(id, *expected, record, keep)).await?
-            || matches!(change, Change::Restore(..))
-        {
-            return Ok(true);
-        }
-        // Our own token means that this write, or a later one of ours, has already landed.
-        Ok(match self.call("insert", store.insert(id, record, keep)).await? {
-            None => true,
-            Some(found) if found.record.revision.token == expected.token => true,
-            Some(found) => {
-                if found.record.checks.is_none() && record.response().is_some() {
+        for _ in 0..MAX_RACES {
+            if self.call("replace", store.replace(id, *expected, record, keep)).await?
+                || matches!(change, Change::Restore(..))
+            {
+                return Ok(true);
+            }
+            let Some(found) = self.call("insert", store.insert(id, record, keep)).await? else {
+                return Ok(true);
+            };
+            let found = found.record;
+            if found.revision.token != expected.token {
+                if found.checks.is_none() && record.response().is_some() {
                     tracing::error!(record = ?id, "double run: the C# service also ran this key");
                 }
-                false
+                return Ok(false);
             }
-        })
+            // Either this write or a later one has landed, or an earlier one has just come back
+            // because a takeover was undone.
+            if !expected.covers(found.revision) {
+                return Ok(true);
+            }
+        }
+        Err(StoreError::unavailable("the record keeps changing hands"))
     }
 }
 
