@@ -35,3 +35,25 @@ pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 pub fn scale(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |text| text.parse().expect(variable))
 }
+
+/// The Rust snippets of each page compile and run as tests.
+#[cfg(doctest)]
+mod pages {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(
+            #[doc = include_str!(concat!("../../", $path))]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        readme: "README.md",
+        beyond_the_header: "docs/beyond-the-header.md",
+        guarantees: "docs/guarantees.md",
+        migrating: "docs/migrating-from-aspnet.md",
+        observing: "docs/observing.md",
+        options: "docs/options.md",
+        stores: "docs/stores.md",
+        testing: "docs/testing.md",
+    }
+}

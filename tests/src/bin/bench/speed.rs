@@ -10,7 +10,7 @@ const ROUTES: [&str; 5] = ["none", "ours", "floor", "port", "peer"];
 fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| values[(values.len() - 1) * quarter / 4])
+    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
 }
 
 /// Prints a row for each contender, for new keys and for replays. The second is the yardstick.
@@ -55,12 +55,12 @@ async fn on_redis(workers: u32, load: Load, routes: &[&'static str], rounds: u64
 }
 
 pub async fn headline() {
-    on_redis(1, Load::HEADLINE, &ROUTES, 21).await;
+    on_redis(1, Load::HEADLINE, &ROUTES, 15).await;
 }
 
 pub async fn sizes() {
     for (workers, size) in [(1, 196), (2, 196), (1, 4000), (2, 4000), (1, 100_000), (2, 100_000)] {
-        on_redis(workers, Load::echoing(size), &ROUTES, 5).await;
+        on_redis(workers, Load::echoing(size), &ROUTES, 3).await;
     }
 }
 
