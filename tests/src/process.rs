@@ -59,8 +59,10 @@ impl Process {
     /// Waits for a line of output, and returns what follows `text` in it.
     pub async fn says(&mut self, text: &str) -> String {
         until(&format!("the process says {text:?}"), async || {
+            // A process can end before its readers have its last lines.
+            let is_all_read = Arc::strong_count(&self.output) == 1;
             let said = !self.lines_with(text).is_empty();
-            assert!(said || !self.has_exited(), "the process ended: {:#?}", self.lines_with(""));
+            assert!(said || !is_all_read, "the process ended: {:#?}", self.lines_with(""));
             said
         })
         .await;
