@@ -15,6 +15,7 @@ use tracing::Instrument;
 use crate::{
     Refusal,
     detach::Detachable,
+    options::Options,
     protect::{Shared, Stop, admit},
     route::Route,
     tap::Tap,
@@ -52,6 +53,7 @@ impl<const TAP: bool> fmt::Debug for Entry<TAP> {
 /// Runs the handler's body, unless the request is a retry or is refused.
 pub fn run<const TAP: bool, R: Responder>(
     Entry { request, shared, tap }: Entry<TAP>,
+    options: &'static Options,
     mut route: Route,
     body: impl Future<Output = R> + 'static,
 ) -> impl Future<Output = HttpResponse> {
@@ -65,10 +67,11 @@ pub fn run<const TAP: bool, R: Responder>(
     let (own_shared, own_span) = (shared.clone(), span.clone());
     let protected = async move {
         let (shared, span) = (own_shared, own_span);
-        let stop = match admit(&request, &mut route, tap, &shared, &span).await {
+        let stop = match admit(&request, options, &mut route, tap, &shared, &span).await {
             Ok(admitted) => {
                 let handler = async { body.await.respond_to(&request).map_into_boxed_body() };
-                match admitted.run(handler, &shared, &span).await {
+                // Boxed, so that a replay need not make room for it.
+                match Box::pin(admitted.run(handler, &shared, &span)).await {
                     Ok(response) => return response,
                     Err(refusal) => Stop::Refused(refusal),
                 }

@@ -48,7 +48,7 @@ type Fill = dyn Fn(Route, &HttpRequest) -> Route;
 #[derive(Clone)]
 #[must_use]
 pub struct IdempotencyFilter {
-    options: Options,
+    options: Rc<Options>,
     skip: Option<Rc<Skip>>,
     fills: Vec<Rc<Fill>>,
     recover: Option<Recover>,
@@ -57,11 +57,11 @@ pub struct IdempotencyFilter {
 impl IdempotencyFilter {
     /// A filter with the service's defaults.
     pub fn new() -> Self {
-        Self { options: Options::UNSET, skip: None, fills: Vec::new(), recover: None }
+        Self { options: Rc::new(Options::UNSET), skip: None, fills: Vec::new(), recover: None }
     }
 
     fn options_mut(&mut self) -> &mut Options {
-        &mut self.options
+        Rc::make_mut(&mut self.options)
     }
 
     fn fill(mut self, fill: impl Fn(Route, &HttpRequest) -> Route + 'static) -> Self {
@@ -77,7 +77,7 @@ impl IdempotencyFilter {
     /// Set it on a scope or an app whose patterns overlap. The filter runs before routing there,
     /// and takes the first pattern that fits the path, so a new route could rename the records.
     pub fn operation(mut self, name: impl Into<String>) -> Self {
-        self.options.operation = Some(name.into().into());
+        self.options_mut().operation = Some(name.into().into());
         self
     }
 
@@ -117,7 +117,7 @@ impl IdempotencyFilter {
     }
 
     fn route(&self, request: &HttpRequest) -> Route {
-        let mut route = Route::new(self.options.clone());
+        let mut route = Route::default();
         (route.is_filter, route.recover) = (true, self.recover.clone());
         self.fills.iter().fold(route, |route, fill| fill(route, request))
     }
@@ -178,8 +178,9 @@ where
         match Shared::attach(request.request(), true) {
             Ok(shared) => {
                 let route = self.filter.route(request.request());
+                let (service, options) = (self.service.clone(), self.filter.options.clone());
                 let protected =
-                    protect(self.service.clone(), request, route, shared.clone(), span.clone());
+                    protect(service, request, options, route, shared.clone(), span.clone());
                 Detachable::new(shared, protected.instrument(span)).boxed_local()
             }
             Err(refusal) => ready(Ok(stop(request, refusal.into(), &span))).boxed_local(),
@@ -196,6 +197,7 @@ fn stop(request: ServiceRequest, stop: Stop, span: &Span) -> ServiceResponse {
 async fn protect<S, B>(
     service: Rc<S>,
     mut request: ServiceRequest,
+    options: Rc<Options>,
     mut route: Route,
     shared: Rc<Shared>,
     span: Span,
@@ -206,7 +208,7 @@ where
 {
     let (head, payload) = request.parts_mut();
     let tap = (!route.has_fingerprint()).then(|| Tap::install(head, payload));
-    let admitted = match admit(head, &mut route, tap, &shared, &span).await {
+    let admitted = match admit(head, &options, &mut route, tap, &shared, &span).await {
         Ok(admitted) => admitted,
         Err(why) => return Ok(stop(request, why, &span)),
     };

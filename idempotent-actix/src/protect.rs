@@ -19,7 +19,7 @@ use tracing::Span;
 
 use crate::{
     Idempotency, Recovery, Refusal, Remember,
-    options::{Keeping, is_success},
+    options::{Keeping, Options, is_success},
     refusal::not_configured,
     response,
     route::Route,
@@ -98,27 +98,28 @@ pub(crate) struct Admitted {
 
 pub(crate) async fn admit(
     request: &HttpRequest,
+    options: &Options,
     route: &mut Route,
     tap: Option<Tap>,
     shared: &Shared,
     span: &Span,
 ) -> Result<Admitted, Stop> {
     let service = &*Idempotency::of(request)?.0;
-    let begin = match route.identify(request, service, tap).await? {
+    let begin = match route.identify(request, options, service, tap).await? {
         Some(identity) => {
             shared.must_finish.set(true);
-            let policy = route.options.policy(&service.options, route.recover.is_some());
+            let policy = options.policy(&service.options, route.recover.is_some());
             service.engine.begin(identity, &policy, span).await?
         }
         None => Begin::Run(service.engine.begin_keyless()),
     };
     let (claim, recover) = match begin {
-        Begin::Replay(stored) => return Err(Stop::Replayed(response::replay(&stored)?)),
+        Begin::Replay(stored) => return Err(Stop::Replayed(response::replay(stored)?)),
         Begin::Run(claim) => (claim, None),
         Begin::Recover(claim) => (claim, route.recover.as_ref()),
     };
     shared.attempt.get_or_init(|| claim.attempt().clone());
-    let admitted = Admitted { claim, keeping: route.options.keeping(&service.options) };
+    let admitted = Admitted { claim, keeping: options.keeping(&service.options) };
     let Some(recover) = recover else {
         return Ok(admitted);
     };

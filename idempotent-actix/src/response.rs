@@ -94,8 +94,8 @@ async fn collect_stream(mut body: BoxBody, keeping: Keeping) -> (BoxBody, Option
     (body, None)
 }
 
-pub(crate) fn replay(stored: &Response) -> Result<HttpResponse, Refusal> {
-    let body = stored.body()?.clone();
+pub(crate) fn replay(mut stored: Response) -> Result<HttpResponse, Refusal> {
+    let body = stored.take_body()?;
     let build = || {
         let mut response =
             HttpResponse::with_body(StatusCode::from_u16(stored.status()).ok()?, body);

@@ -4,10 +4,11 @@ use actix_web::{
     FromRequest, Handler, HttpRequest,
     http::header::{AUTHORIZATION, HeaderName, HeaderValue},
 };
+use compact_str::CompactString;
 use idempotent_core::{
     __private::{
-        Caller, Digest, Key, Request, business_key_of, explained, fingerprint_credentials,
-        fingerprint_of, fingerprint_request,
+        Caller, Digest, Fingerprint, Key, Request, business_key_of, explained,
+        fingerprint_credentials, fingerprint_of, fingerprint_request,
     },
     Refusal, RefusalCode,
 };
@@ -27,10 +28,10 @@ use crate::{
 static DEFAULT_KEY_HEADERS: [HeaderName; 3] = KEY_HEADERS;
 static X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
-/// A route's options, with the values that its expressions or closures gave for one request.
+/// The values that a route's expressions or closures gave for one request.
+#[derive(Default)]
 #[must_use]
 pub struct Route {
-    pub(crate) options: Options,
     pub(crate) recover: Option<Recover>,
     /// A filter may run before routing, where path parameters are not yet known.
     pub(crate) is_filter: bool,
@@ -42,7 +43,7 @@ pub struct Route {
 struct Values {
     key: Option<Result<Option<Key>, Refusal>>,
     caller: Option<Result<Caller, Refusal>>,
-    fingerprint: Option<Result<Digest, Refusal>>,
+    fingerprint: Option<Result<Fingerprint, Refusal>>,
     business_key: Option<Result<Option<Digest>, Refusal>>,
 }
 
@@ -54,10 +55,6 @@ impl Values {
 
 #[expect(missing_docs, reason = "the attribute documents them")]
 impl Route {
-    pub fn new(options: Options) -> Self {
-        Self { options, recover: None, is_filter: false, values: None }
-    }
-
     pub fn key<T: Serialize + ?Sized>(mut self, value: &T) -> Self {
         self.values.get_or_insert_default().key = Some(Key::from_value(value));
         self
@@ -96,6 +93,7 @@ impl Route {
     pub(crate) async fn identify(
         &mut self,
         request: &HttpRequest,
+        options: &Options,
         service: &Settings,
         tap: Option<Tap>,
     ) -> Result<Option<Request>, Stop> {
@@ -104,12 +102,12 @@ impl Route {
         let is_own_key = own_key.is_some();
         let key = match own_key {
             Some(key) => key,
-            None => key_from_headers(request, self.options.key_header(&service.options))?,
+            None => key_from_headers(request, options.key_header(&service.options))?,
         };
         let key = match key {
             Some(key) => key,
-            None if self.options.is_required(&service.options) => {
-                return Err(self.key_missing(service, is_own_key).into());
+            None if options.is_required(&service.options) => {
+                return Err(key_missing(options.key_header(&service.options), is_own_key).into());
             }
             // The business key still protects it, behind a key that nobody else has.
             None if values.as_ref().is_some_and(|it| it.has_business_key()) => Key::random(),
@@ -129,7 +127,7 @@ impl Route {
         let fingerprint = match (values.and_then(|it| it.fingerprint), tap) {
             (Some(fingerprint), _) => fingerprint?,
             (None, Some(tap)) => {
-                let limit = self.options.request_limit(&service.options);
+                let limit = options.request_limit(&service.options);
                 let body = tap.finish(request, limit).await.map_err(|fault| match fault {
                     BodyFault::TooLarge => Stop::from(too_large(limit)),
                     BodyFault::Taken => Stop::from(not_configured(
@@ -140,7 +138,7 @@ impl Route {
                 })?;
                 let (query, masked) = (request.query_string(), Some(&key).filter(|_| is_own_key));
                 let path = request.match_info().as_str();
-                match (&self.options.operation, self.is_filter) {
+                match (&options.operation, self.is_filter) {
                     (None, _) => fingerprint_request(&[path], query, body, masked),
                     (Some(_), true) => {
                         fingerprint_request(&[request.method().as_str(), path], query, body, masked)
@@ -156,32 +154,32 @@ impl Route {
             (None, None) => return Err(not_configured("the body was not tapped").into()),
         };
 
-        let operation = self.operation(request);
+        let operation = operation(request, options);
         let caller = caller.unwrap_or_default();
         Ok(Some(Request { operation, caller, key, fingerprint, credentials, business_key }))
     }
+}
 
-    fn operation(&self, request: &HttpRequest) -> String {
-        if let Some(name) = &self.options.operation {
-            return name.as_ref().to_owned();
-        }
-        // Before routing, `match_pattern` looks at the path as it was sent, not as it is routed.
-        let pattern = match request.match_info().unprocessed() {
-            "" => request.match_pattern(),
-            _ => request.resource_map().match_pattern(request.match_info().as_str()),
-        };
-        [request.method().as_str(), " ", pattern.as_deref().unwrap_or("*")].concat()
+fn operation(request: &HttpRequest, options: &Options) -> CompactString {
+    if let Some(name) = &options.operation {
+        return name.as_ref().into();
     }
+    // Before routing, `match_pattern` looks at the path as it was sent, not as it is routed.
+    let pattern = match request.match_info().unprocessed() {
+        "" => request.match_pattern(),
+        _ => request.resource_map().match_pattern(request.match_info().as_str()),
+    };
+    [request.method().as_str(), " ", pattern.as_deref().unwrap_or("*")].into_iter().collect()
+}
 
-    fn key_missing(&self, service: &Settings, is_own_key: bool) -> Refusal {
-        let place = match self.options.key_header(&service.options) {
-            _ if is_own_key => "the request's id field".to_owned(),
-            Some(name) => format!("the {name} header"),
-            None => "the Idempotency-Key or Idempotence-Key header".to_owned(),
-        };
-        let detail = format!("Send a new GUID in {place}, and the same one with every retry.");
-        explained(RefusalCode::KeyMissing, detail)
-    }
+fn key_missing(header: Option<&str>, is_own_key: bool) -> Refusal {
+    let place = match header {
+        _ if is_own_key => "the request's id field".to_owned(),
+        Some(name) => format!("the {name} header"),
+        None => "the Idempotency-Key or Idempotence-Key header".to_owned(),
+    };
+    let detail = format!("Send a new GUID in {place}, and the same one with every retry.");
+    explained(RefusalCode::KeyMissing, detail)
 }
 
 fn key_from_headers(request: &HttpRequest, only: Option<&str>) -> Result<Option<Key>, Refusal> {

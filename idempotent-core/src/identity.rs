@@ -1,9 +1,11 @@
 use std::{fmt, sync::Arc};
 
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
+use compact_str::CompactString;
 use uuid::Uuid;
 
 use crate::{
+    fingerprint::Fingerprint,
     key::Key,
     record::{Checks, wire::put_bytes},
     value::{Caller, Digest},
@@ -17,14 +19,19 @@ pub struct RecordId(Arc<Parts>);
 
 struct Parts {
     prefix: Arc<str>,
-    operation: String,
+    operation: CompactString,
     caller: Caller,
     key: Option<Key>,
     digest: Digest,
 }
 
 impl RecordId {
-    pub(crate) fn new(prefix: Arc<str>, operation: String, caller: Caller, key: Key) -> Self {
+    pub(crate) fn new(
+        prefix: Arc<str>,
+        operation: CompactString,
+        caller: Caller,
+        key: Key,
+    ) -> Self {
         let digest = digest(b'K', [&*prefix, &operation, &caller.0], key.as_str().as_bytes());
         Self(Arc::new(Parts { prefix, operation, caller, key: Some(key), digest }))
     }
@@ -63,14 +70,17 @@ impl RecordId {
 
     /// The prefix, a colon and a 128-bit hash of the whole identity. It holds no client's text.
     pub fn name(&self) -> String {
-        String::from_utf8_lossy(&self.name_bytes()).into_owned()
+        let mut name = Vec::new();
+        self.write_name(&mut name);
+        String::from_utf8_lossy(&name).into_owned()
     }
 
-    pub(crate) fn name_bytes(&self) -> Vec<u8> {
-        let mut hash = [0; 22];
+    pub(crate) fn write_name(&self, out: &mut Vec<u8>) {
+        let mut hash = [b':'; 23];
         // Sixteen bytes always fit.
-        let _ = URL_SAFE_NO_PAD.encode_slice(&self.0.digest[..16], &mut hash);
-        [self.prefix().as_bytes(), b":", &hash].concat()
+        let _ = URL_SAFE_NO_PAD.encode_slice(&self.0.digest[..16], &mut hash[1..]);
+        out.extend_from_slice(self.prefix().as_bytes());
+        out.extend_from_slice(&hash);
     }
 
     #[cfg(feature = "aspnet")]
@@ -82,31 +92,34 @@ impl RecordId {
         &self.0.digest
     }
 
-    /// A hash keyed by this identity, so that whoever reads the store cannot test guesses.
-    fn keyed<const N: usize>(&self, purpose: u8, input: &Digest) -> [u8; N] {
-        let mut block = [purpose; 33];
-        block[1..].copy_from_slice(input);
-        let hash = blake3::keyed_hash(&self.0.digest, &block);
+    /// A hash keyed by this identity, so that whoever reads the store cannot test guesses. Each
+    /// kind of input starts with a letter of its own.
+    fn keyed<const N: usize>(&self, input: &[u8]) -> [u8; N] {
+        let hash = blake3::keyed_hash(&self.0.digest, input);
         std::array::from_fn(|index| hash.as_bytes()[index])
     }
 
-    pub(crate) fn checks(&self, fingerprint: &Digest, credentials: Option<&Digest>) -> Checks {
+    pub(crate) fn checks(
+        &self,
+        request: &Fingerprint,
+        credentials: Option<&Fingerprint>,
+    ) -> Checks {
         Checks {
-            fingerprint: self.keyed(b'F', fingerprint),
-            credentials: credentials.map(|credentials| self.keyed(b'C', credentials)),
+            fingerprint: self.keyed(&request.0),
+            credentials: credentials.map(|credentials| self.keyed(&credentials.0)),
         }
     }
 
     /// Shaped as a version 4 UUID, since some providers take no other kind.
     pub(crate) fn derive(&self, label: &Digest, checks: &Checks) -> Uuid {
         let credentials = checks.credentials.as_ref().map_or(&[][..], |it| it);
-        let seed = blake3::hash(&[label, &checks.fingerprint[..], credentials].concat());
-        uuid::Builder::from_random_bytes(self.keyed(b'D', seed.as_bytes())).into_uuid()
+        let input = [&b"D"[..], label, &checks.fingerprint, credentials].concat();
+        uuid::Builder::from_random_bytes(self.keyed(&input)).into_uuid()
     }
 
     /// Hides a business key's digest from whoever lacks this key, and reveals it again.
     pub(crate) fn mask(&self, digest: &Digest) -> Digest {
-        let pad: Digest = self.keyed(b'M', &[0; 32]);
+        let pad: Digest = self.keyed(b"M");
         std::array::from_fn(|index| digest[index] ^ pad[index])
     }
 }

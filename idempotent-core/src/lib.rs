@@ -80,7 +80,7 @@ pub mod __private {
             begin::{Begin, Request},
             claim::{Claim, Verdict},
         },
-        fingerprint::{BodyHasher, fingerprint_credentials, fingerprint_request},
+        fingerprint::{BodyHasher, Fingerprint, fingerprint_credentials, fingerprint_request},
         key::Key,
         policy::Policy,
         record::Response,

@@ -1,12 +1,16 @@
 //! Spans, events and metrics. Every label is a fixed word, and no key, credential or body is
 //! ever recorded: a record is known by its hashed name.
 
-use tracing::{Span, field::Empty};
+use tracing::{Level, Span, field::Empty, level_filters::LevelFilter};
 
 use crate::{Refusal, RefusalCode};
 
 /// The span around one request or job. The engine fills in its fields.
 pub fn span() -> Span {
+    // Without a subscriber, `tracing` would hand each field and each poll to the `log` crate.
+    if LevelFilter::current() < Level::INFO {
+        return Span::none();
+    }
     tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty)
 }
 

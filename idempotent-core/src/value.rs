@@ -2,7 +2,11 @@
 
 use serde::{Serialize, de::IgnoredAny};
 
-use crate::{Refusal, RefusalCode, fingerprint::json, key::guid};
+use crate::{
+    Refusal, RefusalCode,
+    fingerprint::{Fingerprint, json},
+    key::guid,
+};
 
 /// A 256-bit BLAKE3 hash.
 pub type Digest = [u8; 32];
@@ -66,11 +70,11 @@ impl Caller {
     }
 }
 
-/// The digest of a `fingerprint` value.
-pub fn fingerprint_of(value: &(impl Serialize + ?Sized)) -> Result<Digest, Refusal> {
-    let mut canonical = b"value".to_vec();
+/// The fingerprint that a `fingerprint` value gives.
+pub fn fingerprint_of(value: &(impl Serialize + ?Sized)) -> Result<Fingerprint, Refusal> {
+    let mut canonical = vec![b'V'];
     json::write_value(&to_json("fingerprint", value)?, &mut canonical)?;
-    Ok(blake3::hash(&canonical).into())
+    Ok(Fingerprint(canonical))
 }
 
 /// The digest of a `business_key` value. `None` means that this request has no business key.

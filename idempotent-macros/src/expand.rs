@@ -64,6 +64,11 @@ pub fn handler(options: &Options, mut handler: ItemFn) -> TokenStream {
     let traits = inferred.0;
 
     let constants = options.0.iter().filter_map(constant);
+    let constants = quote!({
+        const OPTIONS: &#runtime::Options =
+            &#runtime::Options { #(#constants,)* ..#runtime::Options::UNSET };
+        OPTIONS
+    });
     let values = options.0.iter().filter_map(value);
     let (inner, outer): (Vec<_>, _) =
         handler.attrs.iter().partition(|it| matches!(it.style, AttrStyle::Inner(_)));
@@ -75,12 +80,8 @@ pub fn handler(options: &Options, mut handler: ItemFn) -> TokenStream {
             #(#inner)*
             // Keeps the user's imports of these traits in use.
             #(#[allow(unused_imports)] use #traits as _;)*
-            let #route = #runtime::Route::new({
-                const OPTIONS: #runtime::Options =
-                    #runtime::Options { #(#constants,)* ..#runtime::Options::UNSET };
-                OPTIONS
-            })#(#values)*;
-            #run(#entry, #route, async move {
+            let #route = #runtime::Route::default()#(#values)*;
+            #run(#entry, #constants, #route, async move {
                 // Never taken: it gives `?` and `return` the declared type.
                 if let ::core::option::Option::Some(output) = ::core::option::Option::None::<#output> {
                     return output;

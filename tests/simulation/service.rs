@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use idempotent_core::{
-    __private::{Begin, Caller, Claim, Key, Policy, Request, Response, Verdict},
+    __private::{Begin, Caller, Claim, Key, Policy, Request, Response, Verdict, fingerprint_of},
     Attempt, Engine, OnUnknown, Refusal, RefusalCode,
 };
 use tokio::time::{Instant, sleep};
@@ -78,11 +78,11 @@ impl Service {
     async fn answer(&self, ask: Ask, asker: Asker) -> Result<Reply, Refusal> {
         let history = &self.world.history;
         let request = Request {
-            operation: ask.work.to_owned(),
+            operation: ask.work.into(),
             caller: Caller::default(),
             key: Key::from_value(&ask.key)?.unwrap(),
-            fingerprint: [ask.variant & 1; 32],
-            credentials: Some([ask.variant & 2; 32]),
+            fingerprint: fingerprint_of(&(ask.variant & 1))?,
+            credentials: Some(fingerprint_of(&(ask.variant & 2))?),
             business_key: self.world.plan.business_keys.then_some([7; 32]),
         };
         let claim = match self.engine.begin(request, &self.policy, &tracing::Span::none()).await? {

@@ -73,7 +73,7 @@ async fn contract_on_the_services_own_pool() {
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
 async fn contract_as_an_acl_user_with_the_least_rights() {
-    let rights = "~contract:* +eval +evalsha +get +set +del +pttl +ping +select";
+    let rights = "~contract:* +eval +evalsha +get +mget +set +del +pttl +ping +select";
     let redis = Redis::with(&format!("user default off\nuser shop on >p@ss {rights}")).await;
     let at = format!("127.0.0.1:{}", redis.port);
     for address in [

@@ -1,5 +1,6 @@
 //! From a request to a claim, a replay or a refusal.
 
+use compact_str::CompactString;
 use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::Span;
@@ -13,6 +14,7 @@ use super::{
 };
 use crate::{
     Refusal, RefusalCode,
+    fingerprint::Fingerprint,
     key::Key,
     policy::Policy,
     record::Response,
@@ -24,15 +26,15 @@ use crate::{
 /// Everything that identifies a request.
 pub struct Request {
     /// What is being done.
-    pub operation: String,
+    pub operation: CompactString,
     /// Whose key it is.
     pub caller: Caller,
     /// The key.
     pub key: Key,
     /// What must be equal for a replay.
-    pub fingerprint: Digest,
+    pub fingerprint: Fingerprint,
     /// The credentials, where they stand in for a declared caller.
-    pub credentials: Option<Digest>,
+    pub credentials: Option<Fingerprint>,
     /// The business key.
     pub business_key: Option<Digest>,
 }
@@ -84,7 +86,7 @@ impl Engine {
             let deadline = Instant::now() + policy.wait;
             let mut place = Place::join(self, busy_with);
             loop {
-                let seen = place.wait(deadline).await?.map(|stored| (busy_with, stored));
+                let seen = place.wait(deadline).await?.map(|stored| (busy_with, Box::new(stored)));
                 match self.try_begin(&wants, policy, seen).await? {
                     Try::Done(begin) => return Ok(begin),
                     Try::Busy(id) => busy_with = id,
@@ -133,7 +135,7 @@ impl Engine {
         &self,
         wants: &'a Wants,
         policy: &Policy,
-        mut seen: Option<(&RecordId, Stored)>,
+        mut seen: Option<(&RecordId, Box<Stored>)>,
     ) -> Result<Try<'a>, Refusal> {
         let admission = self.admission();
         let sent = Instant::now();

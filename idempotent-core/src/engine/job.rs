@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Disposition, OnUnknown, Refusal, RefusalCode,
+    fingerprint::Fingerprint,
     policy::Policy,
     record::Response,
     telemetry,
@@ -25,7 +26,7 @@ use crate::{
 #[must_use]
 pub struct Job {
     lookup: Lookup,
-    fingerprint: Result<Digest, Refusal>,
+    fingerprint: Result<Fingerprint, Refusal>,
     business_key: Result<Option<Digest>, Refusal>,
     policy: Policy,
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod attempt;
 pub(crate) mod begin;
+mod calls;
 pub(crate) mod claim;
 pub(crate) mod job;
 mod seat;
@@ -12,6 +13,7 @@ mod waiting;
 mod writes;
 
 use std::{
+    any::Any,
     fmt,
     hash::{BuildHasher, RandomState},
     sync::Arc,
@@ -20,11 +22,7 @@ use std::{
 
 use tokio_util::task::TaskTracker;
 
-use crate::{
-    Refusal, RefusalCode,
-    store::{RecordId, Revision, Store, StoreError, Stored},
-    telemetry,
-};
+use crate::{RedisStore, Refusal, RefusalCode, store::Store};
 
 /// Short enough that a record's name fits Redis's smallest allocation for it.
 const DEFAULT_PREFIX: &str = "idem";
@@ -42,6 +40,8 @@ pub struct Engine {
 
 struct Shared {
     store: Box<dyn Store>,
+    /// The same store, if it is this kind.
+    redis: Option<RedisStore>,
     rooms: waiting::Rooms,
     budgets: writes::Budgets,
     /// Counts the attempts and background writes that [`Engine::drain`] waits for.
@@ -53,6 +53,7 @@ impl Engine {
     pub fn new(store: impl Store) -> Self {
         Self {
             shared: Arc::new(Shared {
+                redis: (&store as &dyn Any).downcast_ref().cloned(),
                 store: Box::new(store),
                 rooms: waiting::Rooms::default(),
                 budgets: writes::Budgets::default(),
@@ -105,33 +106,6 @@ impl Engine {
 
     fn is_draining(&self) -> bool {
         self.shared.busy.is_closed()
-    }
-
-    fn store(&self) -> &dyn Store {
-        &*self.shared.store
-    }
-
-    /// Makes one store call, within the time limit.
-    async fn call<T>(
-        &self,
-        name: &'static str,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        let stop_timer = telemetry::time_store_call(name);
-        let result = tokio::time::timeout(self.store_timeout, call).await.unwrap_or_else(|_| {
-            let limit = self.store_timeout;
-            Err(StoreError::unavailable(format!("the store did not answer within {limit:?}")))
-        });
-        stop_timer(result.is_ok());
-        result
-    }
-
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.call("get", self.store().get(id)).await
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        self.call("delete", self.store().delete(id, expected)).await
     }
 }
 

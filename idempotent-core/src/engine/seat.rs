@@ -174,6 +174,12 @@ pub(super) enum Found<'a> {
     Busy,
 }
 
+enum Race<'a> {
+    Won(Seat<'a>),
+    /// With what is there now, if that was read.
+    Lost(Option<Box<Stored>>),
+}
+
 impl Engine {
     /// Claims the record if it may be claimed. `seen` saves the first call, if it was just read.
     pub(super) async fn take<'a>(
@@ -181,17 +187,15 @@ impl Engine {
         want: &'a Want,
         policy: &Policy,
         may_claim: bool,
-        mut seen: Option<Stored>,
+        mut seen: Option<Box<Stored>>,
     ) -> Result<Found<'a>, Refusal> {
-        let (store, id) = (self.store(), &want.id);
         for _ in 0..MAX_RACES {
             let stored = match seen.take() {
-                Some(stored) => stored,
-                None if !may_claim => self.get(id).await?.ok_or_else(draining)?,
+                Some(stored) => *stored,
+                None if !may_claim => self.get(&want.id).await?.ok_or_else(draining)?,
                 None => {
                     let mut seat = Seat::new(self, want, policy, None);
-                    let found =
-                        self.call("insert", store.insert(id, &seat.record, seat.keep)).await;
+                    let found = self.insert(&want.id, &seat.record, seat.keep).await;
                     match found.inspect_err(|error| seat.settled = !error.may_have_landed)? {
                         Some(other) if other.record.revision != seat.record.revision => {
                             seat.settled = true;
@@ -211,31 +215,46 @@ impl Engine {
             if stored.is_live() {
                 return Ok(Found::Busy);
             }
-            let is_held = stored.is_unknown() && (stored.record.hold || want.hold);
-            if is_held && !policy.recovers && want.business_key.is_none() {
-                if stored.record.hold || self.mark_held(want, stored).await.map_err(in_use)? {
-                    return Err(Refusal::new(RefusalCode::OutcomeUnknown));
-                }
-                continue;
+            // Boxed, because few requests get here and every request carries this future.
+            match Box::pin(self.take_over(want, policy, may_claim, stored)).await? {
+                Race::Won(seat) => return Ok(Found::Seated(seat)),
+                Race::Lost(now) => seen = now,
             }
-            if !may_claim {
-                return Err(draining());
-            }
-
-            let expected = stored.record.revision;
-            let mut seat = Seat::new(self, want, policy, Some(stored));
-            let swap = store.replace(id, expected, &seat.record, seat.keep);
-            let swapped = self.call("replace", swap).await;
-            if swapped.inspect_err(|error| seat.settled = !error.may_have_landed).map_err(in_use)? {
-                return Ok(Found::Seated(seat));
-            }
-            seen = self.get(id).await.map_err(in_use)?;
-            if seen.as_ref().is_some_and(|it| it.record.revision == seat.record.revision) {
-                return Ok(Found::Seated(seat));
-            }
-            seat.settled = true;
         }
         Ok(Found::Busy)
+    }
+
+    /// Claims an unfinished record that has no live owner, unless it is held.
+    async fn take_over<'a>(
+        &'a self,
+        want: &'a Want,
+        policy: &Policy,
+        may_claim: bool,
+        stored: Stored,
+    ) -> Result<Race<'a>, Refusal> {
+        let is_held = stored.is_unknown() && (stored.record.hold || want.hold);
+        if is_held && !policy.recovers && want.business_key.is_none() {
+            if stored.record.hold || self.mark_held(want, stored).await.map_err(in_use)? {
+                return Err(Refusal::new(RefusalCode::OutcomeUnknown));
+            }
+            return Ok(Race::Lost(None));
+        }
+        if !may_claim {
+            return Err(draining());
+        }
+
+        let expected = stored.record.revision;
+        let mut seat = Seat::new(self, want, policy, Some(stored));
+        let swapped = self.replace(&want.id, expected, &seat.record, seat.keep).await;
+        if swapped.inspect_err(|error| seat.settled = !error.may_have_landed).map_err(in_use)? {
+            return Ok(Race::Won(seat));
+        }
+        let now = self.get(&want.id).await.map_err(in_use)?;
+        if now.as_ref().is_some_and(|it| it.record.revision == seat.record.revision) {
+            return Ok(Race::Won(seat));
+        }
+        seat.settled = true;
+        Ok(Race::Lost(now.map(Box::new)))
     }
 
     /// Makes a claim from a version that reruns into a held one. Its revision stays, so that the
@@ -244,8 +263,7 @@ impl Engine {
         let mut record = stored.record;
         record.hold = true;
         record.retention = policy::retention(want.ttl, true);
-        let swap = self.store().replace(&want.id, record.revision, &record, record.retention);
-        self.call("replace", swap).await
+        self.replace(&want.id, record.revision, &record, record.retention).await
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use compact_str::CompactString;
 use serde::Serialize;
 
 use super::{Engine, job::json_response, new_token};
@@ -19,7 +20,7 @@ use crate::{
 /// declares a name.
 #[derive(Clone)]
 pub struct Lookup {
-    pub(super) operation: String,
+    pub(super) operation: CompactString,
     pub(super) key: Result<Key, Refusal>,
     pub(super) caller: Result<Caller, Refusal>,
     business_key: Option<Result<Option<Digest>, Refusal>>,
@@ -30,7 +31,8 @@ impl Lookup {
     pub fn new(operation: impl Into<String>, key: impl Serialize) -> Self {
         let key = Key::from_value(&key)
             .and_then(|key| key.ok_or_else(|| Refusal::new(RefusalCode::KeyMissing)));
-        Self { operation: operation.into(), key, caller: Ok(Caller::default()), business_key: None }
+        let operation = operation.into().into();
+        Self { operation, key, caller: Ok(Caller::default()), business_key: None }
     }
 
     /// The business key `value` of `operation`. Its record outlives those of the keys that it
@@ -130,7 +132,7 @@ impl Engine {
             record.attempt = old.attempt;
             record.business_key = old.business_key;
             let keep = old.retention.max(Duration::from_secs(1));
-            if !self.call("replace", self.store().replace(&id, old.revision, &record, keep)).await?
+            if !self.replace(&id, old.revision, &record, keep).await?
                 && self.get(&id).await?.is_none_or(|now| now.record.revision != revision)
             {
                 return Err(Refusal::new(RefusalCode::InProgress));

@@ -56,18 +56,18 @@ pub(super) enum Change {
 impl Engine {
     /// Returns false if another attempt has taken the record over.
     pub(super) async fn apply(&self, write: &Write) -> Result<bool, StoreError> {
-        let (store, Write { id, expected, change }) = (self.store(), write);
+        let Write { id, expected, change } = write;
         let (record, keep) = match change {
             Change::Put(record, keep) | Change::Restore(record, keep) => (record, *keep),
             Change::Delete => return self.delete(id, Some(*expected)).await.map(|_| true),
         };
         for _ in 0..MAX_RACES {
-            if self.call("replace", store.replace(id, *expected, record, keep)).await?
+            if self.replace(id, *expected, record, keep).await?
                 || matches!(change, Change::Restore(..))
             {
                 return Ok(true);
             }
-            let Some(found) = self.call("insert", store.insert(id, record, keep)).await? else {
+            let Some(found) = self.insert(id, record, keep).await? else {
                 return Ok(true);
             };
             let found = found.record;

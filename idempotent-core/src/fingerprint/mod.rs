@@ -12,10 +12,16 @@ mod tests;
 use bytes::{Bytes, BytesMut};
 
 use self::{canonical::Canonical, multipart::Multipart};
-use crate::{Refusal, key::Key, record::wire::put_bytes, value::Digest};
+use crate::{Refusal, key::Key, record::wire::put_bytes};
 
 /// A larger JSON or form body is compared as sent, so that it need not be kept in memory.
 const MAX_NORMALISED_BYTES: usize = 32 << 20;
+
+/// The canonical form of something that a retry must repeat. A record keeps only a keyed hash of
+/// it. Its first byte says what it is of.
+#[derive(Clone)]
+#[cfg_attr(test, derive(Debug, PartialEq))]
+pub struct Fingerprint(pub(crate) Vec<u8>);
 
 /// Takes in a request body, chunk by chunk.
 pub struct BodyHasher(Body);
@@ -107,7 +113,7 @@ impl BodyHasher {
                 {
                     return Ok(canonical.masked);
                 }
-                (b'R', blake3::hash(buffer.bytes()).into())
+                (b'R', *blake3::hash(buffer.bytes()).as_bytes())
             }
             Body::Form(buffer) => {
                 out.push(b'F');
@@ -142,8 +148,9 @@ pub fn fingerprint_request(
     query: &str,
     mut body: BodyHasher,
     key: Option<&Key>,
-) -> Result<Digest, Refusal> {
+) -> Result<Fingerprint, Refusal> {
     let mut out = Vec::with_capacity(768);
+    out.push(b'R');
     for part in path {
         out.push(b'/');
         put_bytes(&mut out, part.as_bytes());
@@ -157,14 +164,14 @@ pub fn fingerprint_request(
             break;
         }
     }
-    Ok(blake3::hash(&out).into())
+    Ok(Fingerprint(out))
 }
 
-/// The digest of a request's `Authorization` and `X-Api-Key` lines, if it has any.
+/// The fingerprint of a request's `Authorization` and `X-Api-Key` lines, if it has any.
 pub fn fingerprint_credentials<'a>(
     authorization: impl Iterator<Item = &'a [u8]>,
     api_keys: impl Iterator<Item = &'a [u8]>,
-) -> Option<Digest> {
+) -> Option<Fingerprint> {
     let mut out = Vec::new();
     for line in authorization {
         out.reserve(line.len() + 4);
@@ -178,5 +185,5 @@ pub fn fingerprint_credentials<'a>(
         out.push(b'K');
         put_bytes(&mut out, line);
     }
-    (!out.is_empty()).then(|| blake3::hash(&out).into())
+    (!out.is_empty()).then_some(Fingerprint(out))
 }

@@ -6,13 +6,18 @@ use crate::RefusalCode;
 const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded";
 
-fn in_chunks(media: &str, body: &[u8], size: usize, key: Option<&str>) -> Result<Digest, Refusal> {
+fn in_chunks(
+    media: &str,
+    body: &[u8],
+    size: usize,
+    key: Option<&str>,
+) -> Result<Fingerprint, Refusal> {
     let mut hasher = BodyHasher::new(Some(media.as_bytes()), None);
     body.chunks(size).for_each(|chunk| hasher.update(&Bytes::copy_from_slice(chunk)));
     fingerprint_request(&["/"], "", hasher, key.map(|key| Key::new(key).unwrap()).as_ref())
 }
 
-fn of(media: &str, body: &str) -> Digest {
+fn of(media: &str, body: &str) -> Fingerprint {
     in_chunks(media, body.as_bytes(), usize::MAX, None).unwrap()
 }
 
@@ -236,7 +241,7 @@ fn fingerprints_are_pinned() {
     let long =
         format!(r#"{{"z":{{"text":"{}"}},"a":[-1.50,0,100,true,false,null]}}"#, "é".repeat(600));
     let map = std::collections::HashMap::from([("a", 1), ("b", 2)]);
-    let digests = [
+    let fingerprints = [
         of(JSON, &long),
         of(FORM, "b=2&a=x+y"),
         of(&media, &parts),
@@ -245,13 +250,14 @@ fn fingerprints_are_pinned() {
         fingerprint_request(&["id", "7"], "b=2&a=1", BodyHasher::new(None, None), None).unwrap(),
         fingerprint_credentials([&b"Bearer t"[..]].into_iter(), [&b"k"[..]].into_iter()).unwrap(),
         crate::value::fingerprint_of(&(1.5, &map)).unwrap(),
-        crate::value::business_key_of(&("invoice", &map)).unwrap().unwrap(),
     ];
-    let starts = digests.map(|digest| blake3::Hash::from(digest).to_hex()[..16].to_owned());
+    let business_key = crate::value::business_key_of(&("invoice", &map)).unwrap().unwrap();
+    let hashes = fingerprints.iter().map(|it| blake3::hash(&it.0)).chain([business_key.into()]);
+    let starts: Vec<_> = hashes.map(|hash| hash.to_hex()[..16].to_owned()).collect();
     assert_eq!(
         starts.join(" "),
-        "f16797ebc7fbf067 cf4db3f30520508c 77057c62d6cbeb80 5c44b7110b9f5f4b bc78fa0c1fee5868 \
-         65a1e5247cbc3409 bd497981bbed6aaf b5fca82adde7da4d f04f371b794c69ad"
+        "fb2b3839ba0cd1ad 989df135ca6075d6 23d0aceea80c2baf b976a1e547d1e87f ae7f8adc91c47137 \
+         eb517ee6ab475fc2 bd497981bbed6aaf 78b9dbb78cacf5eb f04f371b794c69ad"
     );
 }
 

@@ -6,6 +6,7 @@ mod tests;
 
 use std::{borrow::Cow, fmt};
 
+use arrayvec::ArrayString;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -15,9 +16,13 @@ const MAX_KEY_BYTES: usize = 255;
 
 /// A validated key. Every spelling of one GUID gives the same key.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Key {
-    text: String,
-    guid: Option<Uuid>,
+pub struct Key(Form);
+
+#[derive(Clone, PartialEq, Eq)]
+enum Form {
+    /// In lower case and hyphenated.
+    Guid(ArrayString<36>),
+    Text(Box<str>),
 }
 
 impl Key {
@@ -31,12 +36,14 @@ impl Key {
             None if text.len() > MAX_KEY_BYTES => {
                 Err(invalid("The key is longer than 255 bytes. Send a shorter one."))
             }
-            None => Ok(Self { text: text.to_owned(), guid: None }),
+            None => Ok(Self(Form::Text(text.into()))),
         }
     }
 
     fn from_guid(guid: Uuid) -> Self {
-        Self { text: guid.hyphenated().encode_lower(&mut [0; 36]).to_owned(), guid: Some(guid) }
+        let mut text = ArrayString::new();
+        text.push_str(guid.hyphenated().encode_lower(&mut [0; 36]));
+        Self(Form::Guid(text))
     }
 
     /// A key that no other request has.
@@ -72,7 +79,7 @@ impl Key {
         let guid_only = name.eq_ignore_ascii_case("idempotence-key");
         let item = |text: &str| {
             let key = Self::new(&if guid_only { text.into() } else { unquote(text)? })?;
-            if guid_only && key.guid.is_none() {
+            if guid_only && !key.is_guid() {
                 return Err(invalid("Idempotence-Key must hold a GUID."));
             }
             Ok(key)
@@ -94,19 +101,21 @@ impl Key {
 
     /// Whether `text` is a spelling of this key.
     pub(crate) fn is_spelled(&self, text: &str) -> bool {
-        match self.guid {
-            Some(guid) => guid::parse(text) == Some(guid),
-            None => text == self.text,
+        match &self.0 {
+            Form::Guid(_) => guid::parse(text).is_some_and(|guid| Self::from_guid(guid) == *self),
+            Form::Text(own) => text == &**own,
         }
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.text
+        match &self.0 {
+            Form::Guid(text) => text,
+            Form::Text(text) => text,
+        }
     }
 
-    #[cfg(feature = "aspnet")]
     pub(crate) fn is_guid(&self) -> bool {
-        self.guid.is_some()
+        matches!(self.0, Form::Guid(_))
     }
 }
 

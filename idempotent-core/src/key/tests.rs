@@ -7,7 +7,7 @@ const OTHER: &str = "6b1c7d0e-93a4-4f58-8a21-0c5e7f3d9b12";
 /// The key's text, or the refusal's code.
 fn read(lines: &[(&str, &str)]) -> String {
     match Key::from_headers(lines.iter().map(|(name, value)| (*name, value.as_bytes()))) {
-        Ok(key) => key.expect("a key").text,
+        Ok(key) => key.expect("a key").as_str().to_owned(),
         Err(refusal) => refusal.code().to_string(),
     }
 }
@@ -89,7 +89,7 @@ fn any_bytes_give_a_key_that_reads_back_or_a_refusal() {
             bytes.splice(at..bytes.len().min(at + random.usize(..3)), [byte]);
         }
         match Key::from_headers([("idempotency-key", bytes.as_slice())]) {
-            Ok(key) => assert_eq!(key.as_ref().map(|it| Key::new(&it.text).unwrap()), key),
+            Ok(key) => assert_eq!(key.as_ref().map(|it| Key::new(it.as_str()).unwrap()), key),
             Err(refusal) => assert_eq!(refusal.code(), RefusalCode::KeyInvalid),
         }
     }

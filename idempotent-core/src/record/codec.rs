@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::{
     Checks, Record, Response, Revision, State, Step,
@@ -53,6 +53,11 @@ impl Record {
     /// Encodes the record in a form that every later release reads.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.size().min(2 * MIN_COMPRESSED_BODY));
+        self.write(&mut out);
+        out
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
         out.push(VERSION);
         out.extend_from_slice(&self.revision.to_bytes());
         let state = match self.state {
@@ -67,27 +72,26 @@ impl Record {
         out.extend_from_slice(&self.checks.map(|checks| checks.fingerprint).unwrap_or_default());
 
         if let Some(credentials) = self.checks.and_then(|checks| checks.credentials) {
-            put_field(&mut out, CREDENTIALS, &[&credentials]);
+            put_field(out, CREDENTIALS, &[&credentials]);
         }
         if self.attempt != 1 {
-            put_field(&mut out, ATTEMPT, &[&self.attempt.to_be_bytes()]);
+            put_field(out, ATTEMPT, &[&self.attempt.to_be_bytes()]);
         }
         if let Some(business_key) = &self.business_key {
-            put_field(&mut out, BUSINESS_KEY, &[&**business_key]);
+            put_field(out, BUSINESS_KEY, &[&**business_key]);
         }
         for step in &self.steps {
             let mut name = Vec::new();
             put_bytes(&mut name, step.name.as_bytes());
-            put_field(&mut out, STEP, &[&name, &step.json]);
+            put_field(out, STEP, &[&name, &step.json]);
         }
         match self.response() {
-            Some(response) => put_response(&mut out, response),
+            Some(response) => put_response(out, response),
             None => {
                 let millis = u64::try_from(self.retention.as_millis()).unwrap_or(u64::MAX);
-                put_field(&mut out, RETENTION, &[&millis.to_be_bytes()]);
+                put_field(out, RETENTION, &[&millis.to_be_bytes()]);
             }
         }
-        out
     }
 
     /// Decodes what [`to_bytes`](Self::to_bytes) wrote.
@@ -95,8 +99,7 @@ impl Record {
     /// # Errors
     /// Any other bytes give an error that clients see as `record-unreadable`.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, StoreError> {
-        let bytes = bytes.into();
-        decode(&bytes).ok_or_else(|| {
+        decode(bytes.into()).ok_or_else(|| {
             StoreError::unreadable(anyhow!(
                 "the record is damaged or was written by a later release: \
                  upgrade this service, or check the work and `forget` the key"
@@ -129,8 +132,8 @@ fn put_response(out: &mut Vec<u8>, response: &Response) {
     put_field(out, BODY, &[body]);
 }
 
-fn decode(bytes: &Bytes) -> Option<Record> {
-    let mut reader = Reader(bytes);
+fn decode(mut bytes: Bytes) -> Option<Record> {
+    let mut reader = Reader(&bytes);
     let version = reader.byte()?;
     let revision = Revision {
         token: u64::from_be_bytes(reader.array()?),
@@ -153,8 +156,14 @@ fn decode(bytes: &Bytes) -> Option<Record> {
                 let name = field.text()?.to_owned();
                 record.steps.push(Step { name, json: bytes.slice_ref(field.0) });
             }
-            HEAD => head = Some((u16::from_be_bytes(field.array()?), bytes.slice_ref(field.0))),
+            HEAD => head = Some((u16::from_be_bytes(field.array()?), field.0.into())),
             RETENTION => retention = Some(u64::from_be_bytes(field.array()?)),
+            BODY if reader.0.is_empty() => {
+                // The body takes the buffer over, which costs less than sharing it.
+                bytes.advance(bytes.len() - field.0.len());
+                body = Some(Some(bytes));
+                break;
+            }
             BODY => body = Some(Some(bytes.slice_ref(field.0))),
             BODY_LZ4 => body = Some(Some(decompress(field)?)),
             BODY_UNAVAILABLE => body = Some(None),

@@ -1,4 +1,5 @@
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::wire::{Reader, put_bytes};
 use crate::Refusal;
@@ -27,7 +28,7 @@ const COMMON: [(&str, Option<&str>); 14] = [
 pub struct Response {
     pub(super) status: u16,
     /// In their stored form, which a replay reads in place.
-    pub(super) headers: Bytes,
+    pub(super) headers: SmallVec<[u8; 16]>,
     /// `None` if the body could not be kept.
     pub(super) body: Option<Bytes>,
 }
@@ -52,7 +53,7 @@ impl Response {
                 put_bytes(&mut encoded, value);
             }
         }
-        Self { status, headers: encoded.into(), body }
+        Self { status, headers: SmallVec::from_vec(encoded), body }
     }
 
     /// The HTTP status.
@@ -72,6 +73,12 @@ impl Response {
             let location = self.header("location").and_then(|value| str::from_utf8(value).ok());
             Refusal::response_unavailable(self.status, location)
         })
+    }
+
+    /// As [`body`](Self::body), but leaves an empty one behind. Sharing it would cost more.
+    pub fn take_body(&mut self) -> Result<Bytes, Refusal> {
+        self.body()?;
+        Ok(self.body.as_mut().map(std::mem::take).unwrap_or_default())
     }
 
     pub(crate) fn header(&self, name: &str) -> Option<&[u8]> {

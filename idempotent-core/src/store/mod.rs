@@ -56,6 +56,16 @@ pub trait Store: Any + Send + Sync {
     async fn ping(&self) -> Result<(), StoreError>;
 }
 
+/// Fails a call that takes longer than `limit`.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
+        Err(StoreError::unavailable(format!("the store did not answer within {limit:?}")))
+    })
+}
+
 /// A record as a store found it.
 #[derive(Clone, Debug)]
 pub struct Stored {

@@ -45,7 +45,8 @@ fn at(token: u64, sequence: u32) -> Revision {
 }
 
 fn record(id: &RecordId, revision: Revision, state: State) -> Record {
-    Record::new(revision, Some(id.checks(&[1; 32], Some(&[2; 32]))), state)
+    let fingerprint = crate::fingerprint::Fingerprint(vec![1]);
+    Record::new(revision, Some(id.checks(&fingerprint, Some(&fingerprint))), state)
 }
 
 fn claim(id: &RecordId, revision: Revision) -> Record {

@@ -132,7 +132,7 @@ impl AspNetRedisStore {
     }
 
     /// The entry's name, and the native record's during a handover.
-    fn names(&self, id: &RecordId) -> Result<Vec<Vec<u8>>, StoreError> {
+    fn names(&self, id: &RecordId) -> Result<Vec<String>, StoreError> {
         let guid = id.guid().ok_or_else(|| {
             StoreError::refusing(match id.key() {
                 Some(_) => Refusal::explained(RefusalCode::KeyInvalid, "The key must be a GUID."),
@@ -143,7 +143,7 @@ impl AspNetRedisStore {
             })
         })?;
         let entry = format!("{}{}{guid}", self.instance_name, self.key_prefix);
-        Ok([entry.into()].into_iter().chain(self.handover.map(|_| id.name_bytes())).collect())
+        Ok([entry].into_iter().chain(self.handover.map(|_| id.name())).collect())
     }
 
     async fn eval(
@@ -154,7 +154,7 @@ impl AspNetRedisStore {
         arguments: &[Vec<u8>],
     ) -> Result<Value, StoreError> {
         let names = self.names(id)?;
-
+        let names: Vec<_> = names.iter().map(String::as_bytes).collect();
         let add = |command: &mut Cmd| {
             command.arg(arguments);
         };

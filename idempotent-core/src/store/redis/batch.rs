@@ -4,6 +4,7 @@
 //! more than its bytes. Nothing waits for a batch to fill, so a lone call is not held up.
 
 use std::{
+    ops::Range,
     pin::pin,
     sync::{Arc, Weak},
     time::Duration,
@@ -16,39 +17,80 @@ use thread_local::ThreadLocal;
 use tokio::{runtime, sync::oneshot};
 
 use super::{RedisStore, millis, scripts, unexpected_reply};
-use crate::store::{Record, RecordId, Revision, StoreError};
+use crate::store::{Record, RecordId, Revision, StoreError, within};
 
 /// These bound how long one script keeps Redis from its other clients.
 const MAX_CALLS: usize = 64;
 const MAX_BYTES: usize = 64 << 10;
 
 /// One read or conditional write, as [`scripts::CALLS`] takes it.
-pub(super) struct Call {
-    id: RecordId,
-    expected: Option<Revision>,
-    value: Vec<u8>,
-    keep: Duration,
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub id: &'a RecordId,
+    pub expected: Option<Revision>,
+    pub new: Option<(&'a Record, Duration)>,
 }
 
-impl Call {
-    pub fn new(
-        id: &RecordId,
-        expected: Option<Revision>,
-        new: Option<(&Record, Duration)>,
-    ) -> Self {
-        let (value, keep) = new.map(|(record, keep)| (record.to_bytes(), keep)).unwrap_or_default();
-        Self { id: id.clone(), expected, value, keep }
+impl Call<'_> {
+    fn record(&self) -> Option<&Record> {
+        self.new.map(|(record, _)| record)
     }
 }
 
-/// The reply, or the call again if it failed on its own.
-type Answer = Result<Result<Value, Call>, StoreError>;
+/// Calls whose names and records are written into one buffer.
+#[derive(Default)]
+struct Calls {
+    bytes: Vec<u8>,
+    each: Vec<Written>,
+}
+
+struct Written {
+    name: Range<usize>,
+    expected: Option<Revision>,
+    record: Range<usize>,
+    keep_millis: u64,
+}
+
+impl Calls {
+    fn push(&mut self, Call { id, expected, new }: Call<'_>) {
+        let start = self.bytes.len();
+        id.write_name(&mut self.bytes);
+        let middle = self.bytes.len();
+        let keep_millis = new.map_or(0, |(record, keep)| {
+            record.write(&mut self.bytes);
+            millis(keep)
+        });
+        let (name, record) = (start..middle, middle..self.bytes.len());
+        self.each.push(Written { name, expected, record, keep_millis });
+    }
+}
+
+type Answer = Result<Value, StoreError>;
 
 struct Batch {
     runtime: runtime::Id,
-    calls: Vec<Call>,
+    limit: Duration,
+    calls: Calls,
     answers: Vec<oneshot::Sender<Answer>>,
-    bytes: usize,
+}
+
+impl Batch {
+    fn new(runtime: runtime::Id, limit: Duration) -> Self {
+        let calls = Calls { bytes: Vec::with_capacity(4 << 10), each: Vec::with_capacity(32) };
+        Self { runtime, limit, calls, answers: Vec::with_capacity(32) }
+    }
+
+    fn has_room_for(&self, call: Call<'_>) -> bool {
+        self.answers.len() < MAX_CALLS
+            && self.calls.bytes.len() + call.record().map_or(0, Record::size) <= MAX_BYTES
+    }
+
+    fn push(&mut self, call: Call<'_>) -> oneshot::Receiver<Answer> {
+        let (answer, answered) = oneshot::channel();
+        self.calls.push(call);
+        self.answers.push(answer);
+        answered
+    }
 }
 
 /// Each thread's batch that has yet to be sent.
@@ -56,40 +98,36 @@ struct Batch {
 pub(super) struct Batches(ThreadLocal<Mutex<Weak<Mutex<Option<Batch>>>>>);
 
 impl RedisStore {
-    pub(super) async fn call(
-        &self,
-        id: &RecordId,
-        expected: Option<Revision>,
-        new: Option<(&Record, Duration)>,
-    ) -> Result<Value, StoreError> {
-        let (mut call, record) = (Call::new(id, expected, new), new.map(|(record, _)| record));
+    /// Makes a call, which fails if Redis takes longer than `limit`. A batch has one timer.
+    pub(crate) async fn call(&self, call: Call<'_>, limit: Duration) -> Answer {
         // A Cluster takes one slot's keys at a time, and a wait for replicas would hold up others.
-        if !self.links.is_cluster() && !self.awaits_replicas(record) {
-            match self.join(call).await.map_err(StoreError::unavailable)?? {
-                Ok(value) => return Ok(value),
-                Err(again) => call = again,
+        if !self.links.is_cluster() && !self.awaits_replicas(call.record()) {
+            match self.join(call, limit).await.map_err(StoreError::unavailable)?? {
+                // On its own, it gets an error of its own or a new connection.
+                Value::ServerError(_) => {}
+                value => return Ok(value),
             }
         }
-        Box::pin(self.send_calls(&[call], record)).await
+        Box::pin(async {
+            let mut alone = Calls::default();
+            alone.push(call);
+            within(limit, self.send_calls(&alone, call.record())).await
+        })
+        .await
     }
 
-    fn join(&self, call: Call) -> oneshot::Receiver<Answer> {
-        let (runtime, (answer, answered)) = (runtime::Handle::current(), oneshot::channel());
+    fn join(&self, call: Call<'_>, limit: Duration) -> oneshot::Receiver<Answer> {
+        let runtime = runtime::Handle::current();
         let mut open = self.batches.0.get_or_default().lock();
-        let bytes = call.value.len();
         if let Some(batch) = open.upgrade()
             && let Some(batch) = &mut *batch.lock()
-            && batch.runtime == runtime.id()
-            && batch.calls.len() < MAX_CALLS
-            && batch.bytes + bytes <= MAX_BYTES
+            && (batch.runtime, batch.limit) == (runtime.id(), limit)
+            && batch.has_room_for(call)
         {
-            batch.calls.push(call);
-            batch.answers.push(answer);
-            batch.bytes += bytes;
-            return answered;
+            return batch.push(call);
         }
-        let batch =
-            Batch { runtime: runtime.id(), calls: vec![call], answers: vec![answer], bytes };
+        let mut batch = Batch::new(runtime.id(), limit);
+        let answered = batch.push(call);
         let (store, shared) = (self.clone(), Arc::new(Mutex::new(Some(batch))));
         *open = Arc::downgrade(&shared);
         runtime.spawn(async move {
@@ -99,47 +137,40 @@ impl RedisStore {
         answered
     }
 
-    async fn send_batch(&self, Batch { calls, mut answers, .. }: Batch) {
+    async fn send_batch(&self, Batch { limit, calls, mut answers, .. }: Batch) {
         let reply = {
             let all_gave_up = async {
                 for answer in &mut answers {
                     answer.closed().await;
                 }
             };
-            match select(pin!(self.send_calls(&calls, None)), pin!(all_gave_up)).await {
+            let send = within(limit, self.send_calls(&calls, None));
+            match select(pin!(send), pin!(all_gave_up)).await {
                 Either::Left((reply, _)) => reply,
                 Either::Right(_) => return,
             }
         };
         let values = reply.and_then(|reply| match reply {
-            only if calls.len() == 1 => Ok(vec![only]),
-            Value::Array(values) if values.len() == calls.len() => Ok(values),
+            only if answers.len() == 1 => Ok(vec![only]),
+            Value::Array(values) if values.len() == answers.len() => Ok(values),
             _ => Err(unexpected_reply()),
         });
+        let answers = answers.into_iter();
         match values {
-            Ok(values) => {
-                for ((answer, call), value) in answers.into_iter().zip(calls).zip(values) {
-                    let failed = matches!(value, Value::ServerError(_));
-                    let _ = answer.send(Ok(if failed { Err(call) } else { Ok(value) }));
-                }
-            }
-            Err(error) => answers.into_iter().for_each(|it| _ = it.send(Err(error.clone()))),
+            Ok(values) => answers.zip(values).for_each(|(it, value)| _ = it.send(Ok(value))),
+            Err(error) => answers.for_each(|it| _ = it.send(Err(error.clone()))),
         }
     }
 
-    async fn send_calls(
-        &self,
-        calls: &[Call],
-        claim: Option<&Record>,
-    ) -> Result<Value, StoreError> {
-        let names: Vec<_> = calls.iter().map(|call| call.id.name_bytes()).collect();
+    async fn send_calls(&self, Calls { bytes, each }: &Calls, claim: Option<&Record>) -> Answer {
+        let names: Vec<_> = each.iter().map(|call| &bytes[call.name.clone()]).collect();
         let arguments = |command: &mut Cmd| {
-            for Call { expected, value, keep, .. } in calls {
+            for Written { expected, record, keep_millis, .. } in each {
                 let expected = expected.map(Revision::to_bytes);
                 command
                     .arg(expected.as_ref().map_or(&[][..], |it| it))
-                    .arg(value)
-                    .arg(millis(*keep));
+                    .arg(&bytes[record.clone()])
+                    .arg(keep_millis);
             }
         };
         self.eval(&scripts::CALLS, &names, claim, arguments).await

@@ -10,6 +10,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use deadpool_redis::redis::{self, Cmd, Value};
 
 pub use self::address::AddressError;
+pub(crate) use self::batch::Call;
 use self::{
     batch::Batches,
     link::{Links, Source},
@@ -133,17 +134,17 @@ impl RedisStore {
     pub(super) async fn eval(
         &self,
         script: &Script,
-        keys: &[Vec<u8>],
+        keys: &[&[u8]],
         record: Option<&Record>,
         arguments: impl Fn(&mut Cmd) + Send,
     ) -> Result<Value, StoreError> {
         let replicas = keys.first().filter(|_| self.awaits_replicas(record));
-        let replicas = replicas.map(|key| (self.replicas, key.as_slice()));
+        let replicas = replicas.map(|key| (self.replicas, *key));
         let command = move |name: &str, script: &str| {
             let mut command = Cmd::with_capacity(3 + 4 * keys.len(), 384 * keys.len());
             command.arg(name).arg(script).arg(keys.len());
             for key in keys {
-                command.arg(key);
+                command.arg(*key);
             }
             arguments(&mut command);
             command
@@ -198,16 +199,23 @@ pub(super) fn with_expiry(record: Record, left: i64) -> Result<Stored, StoreErro
     }
 }
 
-fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
+pub(crate) fn changed(reply: Value) -> bool {
+    matches!(reply, Value::Int(1))
+}
+
+pub(crate) fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
     value_and_expiry(reply)?
         .map(|(value, left)| with_expiry(Record::from_bytes(value)?, left))
         .transpose()
 }
 
+/// Behind the trait, the time limit is the caller's.
+const NO_LIMIT: Duration = Duration::MAX;
+
 #[async_trait]
 impl Store for RedisStore {
     async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        stored(self.call(id, None, None).await?)
+        stored(self.call(Call { id, expected: None, new: None }, NO_LIMIT).await?)
     }
 
     async fn insert(
@@ -216,7 +224,7 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<Option<Stored>, StoreError> {
-        stored(self.call(id, None, Some((record, keep))).await?)
+        stored(self.call(Call { id, expected: None, new: Some((record, keep)) }, NO_LIMIT).await?)
     }
 
     async fn replace(
@@ -226,15 +234,16 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
-        Ok(self.call(id, Some(expected), Some((record, keep))).await? == Value::Int(1))
+        let call = Call { id, expected: Some(expected), new: Some((record, keep)) };
+        self.call(call, NO_LIMIT).await.map(changed)
     }
 
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
         let reply = match expected {
-            Some(_) => self.call(id, expected, None).await?,
+            Some(_) => self.call(Call { id, expected, new: None }, NO_LIMIT).await?,
             None => self.links.send(redis::cmd("DEL").arg(id.name()), None).await?,
         };
-        Ok(reply == Value::Int(1))
+        Ok(changed(reply))
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

@@ -27,12 +27,21 @@ impl Script {
 /// | given | empty | delete | 1 or 0 |
 ///
 /// A repeated write writes again, because `WAIT` covers only its own connection's writes.
+///
+/// One `MGET` reads every key. A key is read again if an earlier call has changed it, or if
+/// `MGET` found nothing, which it also says of a value of another type.
 pub(super) static CALLS: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
-        "local redis, sub, replies = redis, string.sub, {}
-         local function call(key, expected, new, keep)
-           local old = redis.pcall('GET', key)
-           if type(old) == 'table' then return old end
+        "local redis, sub, replies, changed = redis, string.sub, {}, {}
+         local function call(key, old, expected, new, keep)
+           if not old or changed[key] then
+             if expected == '' and new ~= '' then
+               local written = redis.pcall('SET', key, new, 'PX', keep, 'NX')
+               if written and written.ok then return 1 end
+             end
+             old = redis.pcall('GET', key)
+             if type(old) == 'table' then return old end
+           end
            if expected == '' then
              if old and old ~= new then
                return string.byte(old, 14) == 3 and old or {old, redis.call('PTTL', key)}
@@ -45,15 +54,17 @@ pub(super) static CALLS: LazyLock<Script> = LazyLock::new(|| {
                sub(found, 1, 8) ~= sub(expected, 1, 8)
                or struct.unpack('>I4', found, 9) > struct.unpack('>I4', expected, 9))
              then return 0 end
-             if new == '' then return redis.pcall('DEL', key) end
            end
+           changed[key] = true
+           if new == '' then return redis.pcall('DEL', key) end
            local written = redis.pcall('SET', key, new, 'PX', keep)
            return written.err and written or 1
          end
-         for i, key in ipairs(KEYS) do
-           replies[i] = call(key, ARGV[3 * i - 2], ARGV[3 * i - 1], ARGV[3 * i])
+         local keys, args, olds = KEYS, ARGV, redis.call('MGET', unpack(KEYS))
+         for i = 1, #keys do
+           replies[i] = call(keys[i], olds[i], args[3 * i - 2], args[3 * i - 1], args[3 * i])
          end
-         if #KEYS == 1 then return replies[1] end
+         if #keys == 1 then return replies[1] end
          return replies",
     )
 });
