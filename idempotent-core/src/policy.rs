@@ -66,22 +66,19 @@ impl Policy {
     /// The most of a response that is stored, by default.
     pub const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
+    #[inline]
     pub(crate) fn validate(&self) -> Result<(), Refusal> {
-        let least = Duration::from_millis(1);
-        let times = [
-            ("ttl", self.ttl, least),
-            ("business_ttl", self.business_ttl(), least),
-            ("lease", self.lease, least),
-            ("max_run", self.max_run, Duration::ZERO),
-            ("wait", self.wait, Duration::ZERO),
-        ];
-        match times.iter().find(|(_, time, least)| !(*least..=MAX_TIME).contains(time)) {
-            Some((name, _, least)) => Err(Refusal::not_configured(format!(
-                "set `{name}` to between {} ms and 3650 days",
-                least.as_millis()
-            ))),
-            None => Ok(()),
-        }
+        let check = |name, time: Duration, least_ms| {
+            if (Duration::from_millis(least_ms)..=MAX_TIME).contains(&time) {
+                return Ok(());
+            }
+            Err(out_of_range(name, least_ms))
+        };
+        check("ttl", self.ttl, 1)?;
+        check("business_ttl", self.business_ttl(), 1)?;
+        check("lease", self.lease, 1)?;
+        check("max_run", self.max_run, 0)?;
+        check("wait", self.wait, 0)
     }
 
     pub(crate) fn business_ttl(&self) -> Duration {
@@ -92,6 +89,11 @@ impl Policy {
     pub(crate) fn holds(&self) -> bool {
         self.on_unknown == OnUnknown::Hold || self.recovers
     }
+}
+
+#[cold]
+fn out_of_range(name: &str, least_ms: u64) -> Refusal {
+    Refusal::not_configured(format!("set `{name}` to between {least_ms} ms and 3650 days"))
 }
 
 /// How long an unfinished record is kept after its lease.
