@@ -55,12 +55,12 @@ async fn on_redis(workers: u32, load: Load, routes: &[&'static str], rounds: u64
 }
 
 pub async fn headline() {
-    on_redis(1, Load::HEADLINE, &ROUTES, 15).await;
+    on_redis(1, Load::HEADLINE, &ROUTES, 41).await;
 }
 
 pub async fn sizes() {
     for (workers, size) in [(1, 196), (2, 196), (1, 4000), (2, 4000), (1, 100_000), (2, 100_000)] {
-        on_redis(workers, Load::echoing(size), &ROUTES, 3).await;
+        on_redis(workers, Load::echoing(size), &ROUTES, 5).await;
     }
 }
 
