@@ -175,7 +175,7 @@ pub(super) enum Found<'a> {
 }
 
 enum Race<'a> {
-    Won(Seat<'a>),
+    Won(Box<Seat<'a>>),
     /// With what is there now, if that was read.
     Lost(Option<Box<Stored>>),
 }
@@ -217,7 +217,7 @@ impl Engine {
             }
             // Boxed, because few requests get here and every request carries this future.
             match Box::pin(self.take_over(want, policy, may_claim, stored)).await? {
-                Race::Won(seat) => return Ok(Found::Seated(seat)),
+                Race::Won(seat) => return Ok(Found::Seated(*seat)),
                 Race::Lost(now) => seen = now,
             }
         }
@@ -247,11 +247,11 @@ impl Engine {
         let mut seat = Seat::new(self, want, policy, Some(stored));
         let swapped = self.replace(&want.id, expected, &seat.record, seat.keep).await;
         if swapped.inspect_err(|error| seat.settled = !error.may_have_landed).map_err(in_use)? {
-            return Ok(Race::Won(seat));
+            return Ok(Race::Won(Box::new(seat)));
         }
         let now = self.get(&want.id).await.map_err(in_use)?;
         if now.as_ref().is_some_and(|it| it.record.revision == seat.record.revision) {
-            return Ok(Race::Won(seat));
+            return Ok(Race::Won(Box::new(seat)));
         }
         seat.settled = true;
         Ok(Race::Lost(now.map(Box::new)))
