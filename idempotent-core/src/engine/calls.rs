@@ -4,11 +4,7 @@ use std::time::Duration;
 
 use super::Engine;
 use crate::{
-    store::{
-        Record, RecordId, Revision, Store, StoreError, Stored,
-        redis::{self, Call},
-        within,
-    },
+    store::{Record, RecordId, Revision, Store, StoreError, Stored, within},
     telemetry,
 };
 
@@ -22,10 +18,7 @@ impl Engine {
         name: &'static str,
         call: impl Future<Output = Result<T, StoreError>>,
     ) -> Result<T, StoreError> {
-        let stop_timer = telemetry::time_store_call(name);
-        let result = within(self.store_timeout, call).await;
-        stop_timer(result.is_ok());
-        result
+        measured(name, within(self.store_timeout, call)).await
     }
 
     pub(super) async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
@@ -42,11 +35,7 @@ impl Engine {
         let Some(store) = &self.shared.redis else {
             return self.call("insert", self.store().insert(id, record, keep)).await;
         };
-        let stop_timer = telemetry::time_store_call("insert");
-        let call = Call { id, expected: None, new: Some((record, keep)) };
-        let result = store.call(call, self.store_timeout).await.and_then(redis::stored);
-        stop_timer(result.is_ok());
-        result
+        measured("insert", store.insert_within(self.store_timeout, id, record, keep)).await
     }
 
     /// As for [`insert`](Self::insert).
@@ -60,11 +49,8 @@ impl Engine {
         let Some(store) = &self.shared.redis else {
             return self.call("replace", self.store().replace(id, expected, record, keep)).await;
         };
-        let stop_timer = telemetry::time_store_call("replace");
-        let call = Call { id, expected: Some(expected), new: Some((record, keep)) };
-        let result = store.call(call, self.store_timeout).await.map(redis::changed);
-        stop_timer(result.is_ok());
-        result
+        let swap = store.replace_within(self.store_timeout, id, expected, record, keep);
+        measured("replace", swap).await
     }
 
     pub(super) async fn delete(
@@ -74,4 +60,14 @@ impl Engine {
     ) -> Result<bool, StoreError> {
         self.call("delete", self.store().delete(id, expected)).await
     }
+}
+
+async fn measured<T>(
+    name: &'static str,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    let stop_timer = telemetry::time_store_call(name);
+    let result = call.await;
+    stop_timer(result.is_ok());
+    result
 }

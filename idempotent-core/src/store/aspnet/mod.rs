@@ -12,7 +12,7 @@ use deadpool_redis::redis::{Cmd, Value};
 
 use super::{
     Record, RecordId, Revision, Store, StoreError, Stored, async_trait,
-    redis::{millis, scripts::Script, value_and_expiry, with_expiry},
+    redis::{changed, millis, scripts::Script, value_and_expiry, with_expiry},
 };
 use crate::{AddressError, RedisStore, Refusal, RefusalCode};
 
@@ -205,9 +205,7 @@ impl AspNetRedisStore {
             };
             let mut arguments = vec![data];
             arguments.extend(new.into_iter().flat_map(|(it, keep)| entry_arguments(id, it, keep)));
-            if self.eval(&SWAP, id, new.map(|(record, _)| record), &arguments).await?
-                == Value::Int(1)
-            {
+            if changed(self.eval(&SWAP, id, new.map(|(record, _)| record), &arguments).await?) {
                 return Ok(true);
             }
         }
@@ -262,7 +260,7 @@ impl Store for AspNetRedisStore {
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
         match expected {
             Some(expected) => self.swap(id, expected, None).await,
-            None => Ok(self.eval(&DELETE, id, None, &[]).await? == Value::Int(1)),
+            None => self.eval(&DELETE, id, None, &[]).await.map(changed),
         }
     }
 

@@ -25,7 +25,7 @@ const MAX_BYTES: usize = 64 << 10;
 
 /// One read or conditional write, as [`scripts::CALLS`] takes it.
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
+pub(super) struct Call<'a> {
     pub id: &'a RecordId,
     pub expected: Option<Revision>,
     pub new: Option<(&'a Record, Duration)>,
@@ -99,7 +99,7 @@ pub(super) struct Batches(ThreadLocal<Mutex<Weak<Mutex<Option<Batch>>>>>);
 
 impl RedisStore {
     /// Makes a call, which fails if Redis takes longer than `limit`. A batch has one timer.
-    pub(crate) async fn call(&self, call: Call<'_>, limit: Duration) -> Answer {
+    pub(super) async fn call(&self, call: Call<'_>, limit: Duration) -> Answer {
         // A Cluster takes one slot's keys at a time, and a wait for replicas would hold up others.
         if !self.links.is_cluster() && !self.awaits_replicas(call.record()) {
             match self.join(call, limit).await.map_err(StoreError::unavailable)?? {

@@ -10,9 +10,8 @@ use std::{fmt, sync::Arc, time::Duration};
 use deadpool_redis::redis::{self, Cmd, Value};
 
 pub use self::address::AddressError;
-pub(crate) use self::batch::Call;
 use self::{
-    batch::Batches,
+    batch::{Batches, Call},
     link::{Links, Source},
     scripts::Script,
 };
@@ -126,6 +125,30 @@ impl RedisStore {
         self
     }
 
+    /// [`Store::insert`], which fails if Redis takes longer than `limit`.
+    pub(crate) async fn insert_within(
+        &self,
+        limit: Duration,
+        id: &RecordId,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<Option<Stored>, StoreError> {
+        stored(self.call(Call { id, expected: None, new: Some((record, keep)) }, limit).await?)
+    }
+
+    /// [`Store::replace`], which fails if Redis takes longer than `limit`.
+    pub(crate) async fn replace_within(
+        &self,
+        limit: Duration,
+        id: &RecordId,
+        expected: Revision,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<bool, StoreError> {
+        let call = Call { id, expected: Some(expected), new: Some((record, keep)) };
+        self.call(call, limit).await.map(changed)
+    }
+
     fn awaits_replicas(&self, record: Option<&Record>) -> bool {
         self.replicas > 0 && record.is_some_and(|record| record.state == State::Running)
     }
@@ -199,11 +222,11 @@ pub(super) fn with_expiry(record: Record, left: i64) -> Result<Stored, StoreErro
     }
 }
 
-pub(crate) fn changed(reply: Value) -> bool {
+pub(super) fn changed(reply: Value) -> bool {
     matches!(reply, Value::Int(1))
 }
 
-pub(crate) fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
+fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
     value_and_expiry(reply)?
         .map(|(value, left)| with_expiry(Record::from_bytes(value)?, left))
         .transpose()
@@ -224,7 +247,7 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<Option<Stored>, StoreError> {
-        stored(self.call(Call { id, expected: None, new: Some((record, keep)) }, NO_LIMIT).await?)
+        self.insert_within(NO_LIMIT, id, record, keep).await
     }
 
     async fn replace(
@@ -234,8 +257,7 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
-        let call = Call { id, expected: Some(expected), new: Some((record, keep)) };
-        self.call(call, NO_LIMIT).await.map(changed)
+        self.replace_within(NO_LIMIT, id, expected, record, keep).await
     }
 
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
