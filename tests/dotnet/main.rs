@@ -41,8 +41,7 @@ impl Both {
         let redis = Redis::start().await;
         let service = std::env::var("DOTNET_SERVICE").expect("use tests/dotnet/run");
         let mut dotnet = Command::new("dotnet");
-        let mut process =
-            Process::start(dotnet.arg(service).env("REDIS_PORT", redis.port.to_string()));
+        let process = Process::start(dotnet.arg(service).env("REDIS_PORT", redis.port.to_string()));
         let csharp = Client::new(process.says("Listening on http://").await.parse().unwrap());
         let store =
             AspNetRedisStore::from_url(&format!("127.0.0.1:{},abortConnect=False", redis.port));

@@ -38,7 +38,7 @@ impl Postgres {
         let mut initdb = command("initdb", "-D data -U test -A trust -E UTF8 --no-sync");
         initdb.says("Success").await;
         initdb.wait();
-        let mut process = command("postgres", &format!("-D data -F -h 127.0.0.1 -p {port} -k ."));
+        let process = command("postgres", &format!("-D data -F -h 127.0.0.1 -p {port} -k ."));
         process.says("ready to accept connections").await;
         Self { port, process, _folder: folder }
     }

@@ -57,7 +57,7 @@ impl Process {
     }
 
     /// Waits for a line of output, and returns what follows `text` in it.
-    pub async fn says(&mut self, text: &str) -> String {
+    pub async fn says(&self, text: &str) -> String {
         until(&format!("the process says {text:?}"), async || {
             // A process can end before its readers have its last lines.
             let is_all_read = Arc::strong_count(&self.output) == 1;
@@ -109,7 +109,7 @@ impl Service {
     pub async fn start(program: impl AsRef<Path>, environment: &[(&str, &str)]) -> Self {
         let mut command = Command::new(program.as_ref());
         command.env_remove("REDIS_URL").env("PORT", "0").envs(environment.iter().copied());
-        let mut process = Process::start(&mut command);
+        let process = Process::start(&mut command);
         let client = Client::new(process.says("Listening on http://").await.parse().unwrap());
         Self { process, client }
     }

@@ -41,7 +41,7 @@ impl Redis {
             .unwrap();
         let mut command = Command::new(program);
         command.arg(file).args(flags).current_dir(folder.path());
-        let mut process = Process::start(&mut command);
+        let process = Process::start(&mut command);
         process.says(if is_sentinel { "+monitor" } else { "eady to accept connections" }).await;
         Self { port, process, command, _folder: folder }
     }

@@ -148,7 +148,7 @@ async fn webhook_handles_each_signed_event_once() {
 #[ignore = "needs Redis: use tests/run"]
 async fn stock_falls_once_for_a_message_that_arrives_twice() {
     let redis = Redis::start().await;
-    let mut consumer = Process::start(Command::new(example("stock")).env("REDIS_URL", redis.url()));
+    let consumer = Process::start(Command::new(example("stock")).env("REDIS_URL", redis.url()));
     consumer.says("Consuming").await;
     redis.run("SET stock:mug 10").await;
     redis.run("XADD orders * sku mug quantity 3").await;
