@@ -131,3 +131,37 @@ async fn the_memory_store_refuses_when_full_never_evicts_and_empties() {
     }
     assert_eq!(format!("{store:?}"), "MemoryStore { records: 0, bytes: 0 }");
 }
+
+/// Runs a job, then fails the store's next `calls` calls, starting with its save.
+async fn run_unsaved(engine: &Engine, store: &TestStore, id: u32, calls: u32) {
+    let work = async |_| {
+        (0..calls).for_each(|_| store.fail_next_call());
+        anyhow::Ok(())
+    };
+    assert!(matches!(engine.run(Job::new("mail", id), work).await, Outcome::Ran(())));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_save_is_retried_for_ten_minutes_and_no_longer() {
+    let store = TestStore::new();
+    let engine = Engine::new(store.clone());
+    run_unsaved(&engine, &store, 1, 10_000).await;
+    assert!(!engine.drain(Duration::from_secs(599)).await);
+    assert!(engine.drain(Duration::from_secs(3)).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failed_saves_wait_within_a_budget() {
+    let store = TestStore::new();
+    let engine = Engine::new(store.clone());
+    // Nothing here yields, so every save is waiting before the first is retried.
+    for id in 0..33_000 {
+        run_unsaved(&engine, &store, id, 1).await;
+    }
+    assert!(engine.drain(Duration::from_secs(1)).await);
+    // Each is charged a little over 4 KiB, of 128 MiB.
+    for (id, is_saved) in [(0, true), (30_000, true), (32_768, false)] {
+        let status = engine.status(&Lookup::new("mail", id)).await.unwrap().unwrap();
+        assert_eq!(status.state == KeyState::Succeeded, is_saved, "{id}");
+    }
+}
