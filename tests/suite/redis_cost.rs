@@ -109,3 +109,24 @@ async fn calls_made_at_once_share_a_command_and_fail_one_by_one() {
     let outcomes = join_all([1, 0, 999, 2].map(run)).await;
     assert_eq!(outcomes, ["replayed", "record-unreadable", "store-unavailable", "replayed"]);
 }
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_small_batch_stays_open_for_one_turn_and_a_large_one_for_none() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let engine = Engine::new(RedisStore::from_url(&proxy.url()).unwrap());
+    let run = async || engine.run(Job::new("job", "k"), async |_| anyhow::Ok(1)).await;
+    let replay_after = async |turns| {
+        for _ in 0..turns {
+            tokio::task::yield_now().await;
+        }
+        assert!(matches!(run().await, Outcome::Replayed(1)));
+    };
+    assert!(matches!(run().await, Outcome::Ran(1)));
+    proxy.take_sent();
+    for (at_once, turns, expected) in [(1, 1, 1), (15, 1, 1), (16, 1, 2), (1, 2, 2)] {
+        tokio::join!(join_all((0..at_once).map(|_| replay_after(0))), replay_after(turns));
+        assert_eq!(commands(&proxy), expected, "{at_once} calls, then one after {turns} turns");
+    }
+}

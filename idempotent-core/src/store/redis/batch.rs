@@ -1,9 +1,11 @@
-//! The calls that one thread makes in one turn of its event loop go to Redis as one script.
+//! The calls that one thread makes at about the same time go to Redis as one script.
 //!
 //! Starting a script costs Redis more than a call's own work, and each command costs the client
-//! more than its bytes. Nothing waits for a batch to fill, so a lone call is not held up.
+//! more than its bytes. A small batch stays open for one more turn of the event loop. It never
+//! waits for a timer or for input, so an idle worker sends a lone call at once.
 
 use std::{
+    cell::RefCell,
     ops::Range,
     pin::pin,
     sync::{Arc, Weak},
@@ -22,6 +24,10 @@ use crate::store::{Record, RecordId, Revision, StoreError, within};
 /// These bound how long one script keeps Redis from its other clients.
 const MAX_CALLS: usize = 64;
 const MAX_BYTES: usize = 64 << 10;
+
+/// A batch of this many is sent without another turn. Waiting for more would gather most of a
+/// worker's requests into one batch, and leave it idle while Redis works.
+const ENOUGH_CALLS: usize = 16;
 
 /// One read or conditional write, as [`scripts::CALLS`] takes it.
 #[derive(Clone, Copy)]
@@ -95,7 +101,7 @@ impl Batch {
 
 /// Each thread's batch that has yet to be sent.
 #[derive(Default)]
-pub(super) struct Batches(ThreadLocal<Mutex<Weak<Mutex<Option<Batch>>>>>);
+pub(super) struct Batches(ThreadLocal<RefCell<Weak<Mutex<Option<Batch>>>>>);
 
 impl RedisStore {
     /// Makes a call, which fails if Redis takes longer than `limit`. A batch has one timer.
@@ -118,7 +124,7 @@ impl RedisStore {
 
     fn join(&self, call: Call<'_>, limit: Duration) -> oneshot::Receiver<Answer> {
         let runtime = runtime::Handle::current();
-        let mut open = self.batches.0.get_or_default().lock();
+        let mut open = self.batches.0.get_or_default().borrow_mut();
         if let Some(batch) = open.upgrade()
             && let Some(batch) = &mut *batch.lock()
             && (batch.runtime, batch.limit) == (runtime.id(), limit)
@@ -131,6 +137,9 @@ impl RedisStore {
         let (store, shared) = (self.clone(), Arc::new(Mutex::new(Some(batch))));
         *open = Arc::downgrade(&shared);
         runtime.spawn(async move {
+            if shared.lock().as_ref().is_some_and(|batch| batch.answers.len() < ENOUGH_CALLS) {
+                tokio::task::yield_now().await;
+            }
             let Some(batch) = shared.lock().take() else { return };
             store.send_batch(batch).await;
         });
