@@ -10,7 +10,6 @@ use std::{
 use actix_web::{FromRequest, HttpRequest, HttpResponse, Responder, dev::Payload};
 use futures::future::Either;
 use idempotent_core::__private::span;
-use tracing::Instrument;
 
 use crate::{
     Refusal,
@@ -65,7 +64,7 @@ pub fn run<const TAP: bool, R: Responder>(
         }
     };
     let (own_shared, own_span) = (shared.clone(), span.clone());
-    let protected = async move {
+    let protected = move || async move {
         let (shared, span) = (own_shared, own_span);
         let stop = match admit(&request, options, &mut route, tap, &shared, &span).await {
             Ok(admitted) => {
@@ -80,7 +79,7 @@ pub fn run<const TAP: bool, R: Responder>(
         };
         stop.respond(&request, &span)
     };
-    Either::Right(Detachable::new(shared, protected.instrument(span)))
+    Either::Right(Detachable::new(shared, span, protected))
 }
 
 /// The types that a number option takes.

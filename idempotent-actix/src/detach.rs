@@ -7,18 +7,22 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use tracing::{Instrument, Span};
+
 use crate::protect::Shared;
 
 /// Polls a future in place, and hands it to a task of its own if it is dropped with a claim out.
 pub(crate) struct Detachable<F: Future + 'static> {
     future: Option<Pin<Box<F>>>,
     shared: Rc<Shared>,
+    span: Span,
 }
 
 impl<F: Future + 'static> Detachable<F> {
+    /// `start` makes the future straight in its box, which spares each request a copy of it.
     #[inline]
-    pub fn new(shared: Rc<Shared>, future: F) -> Self {
-        Self { future: Some(Box::pin(future)), shared }
+    pub fn new(shared: Rc<Shared>, span: Span, start: impl FnOnce() -> F) -> Self {
+        Self { future: Some(Box::write(Box::new_uninit(), start()).into()), shared, span }
     }
 }
 
@@ -26,11 +30,13 @@ impl<F: Future + 'static> Future for Detachable<F> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        let Some(future) = &mut self.future else {
+        let Self { future: slot, span, .. } = &mut *self;
+        let Some(future) = slot else {
             return Poll::Pending;
         };
+        let _entered = span.enter();
         let output = ready!(future.as_mut().poll(cx));
-        self.future = None;
+        *slot = None;
         Poll::Ready(output)
     }
 }
@@ -42,7 +48,7 @@ impl<F: Future + 'static> Drop for Detachable<F> {
             && !std::thread::panicking()
             && tokio::runtime::Handle::try_current().is_ok()
         {
-            actix_web::rt::spawn(future);
+            actix_web::rt::spawn(future.instrument(self.span.clone()));
         }
     }
 }

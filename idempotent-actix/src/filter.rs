@@ -14,7 +14,7 @@ use actix_web::{
 use futures::{FutureExt, TryFutureExt, future::LocalBoxFuture};
 use idempotent_core::__private::{refused, span};
 use serde::Serialize;
-use tracing::{Instrument, Span};
+use tracing::Span;
 
 use crate::{
     Recovery,
@@ -179,9 +179,9 @@ where
             Ok(shared) => {
                 let route = self.filter.route(request.request());
                 let (service, options) = (self.service.clone(), self.filter.options.clone());
-                let protected =
-                    protect(service, request, options, route, shared.clone(), span.clone());
-                Detachable::new(shared, protected.instrument(span)).boxed_local()
+                let (own_shared, own_span) = (shared.clone(), span.clone());
+                let protected = || protect(service, request, options, route, own_shared, own_span);
+                Detachable::new(shared, span, protected).boxed_local()
             }
             Err(refusal) => ready(Ok(stop(request, refusal.into(), &span))).boxed_local(),
         }

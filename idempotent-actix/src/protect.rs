@@ -105,11 +105,13 @@ pub(crate) async fn admit(
     span: &Span,
 ) -> Result<Admitted, Stop> {
     let service = &*Idempotency::of(request)?.0;
-    let begin = match route.identify(request, options, service, tap).await? {
-        Some(identity) => {
+    let policy = options.policy(&service.options, route.recover.is_some());
+    let identified = route.identify(request, options, service, tap);
+    let wants = identified.await?.map(|request| service.engine.wants(request, &policy));
+    let begin = match wants {
+        Some(wants) => {
             shared.must_finish.set(true);
-            let policy = options.policy(&service.options, route.recover.is_some());
-            service.engine.begin(identity, &policy, span).await?
+            service.engine.begin(wants, &policy, span).await?
         }
         None => Begin::Run(service.engine.begin_keyless()),
     };

@@ -85,7 +85,8 @@ impl Service {
             credentials: Some(fingerprint_of(&(ask.variant & 2))?),
             business_key: self.world.plan.business_keys.then_some([7; 32]),
         };
-        let claim = match self.engine.begin(request, &self.policy, &tracing::Span::none()).await? {
+        let wants = self.engine.wants(request, &self.policy);
+        let claim = match self.engine.begin(wants, &self.policy, &tracing::Span::none()).await? {
             Begin::Replay(response) => {
                 history.lock().replayed(&asker, serde_json::from_slice(response.body()?).unwrap());
                 return Ok(Reply::Replayed);

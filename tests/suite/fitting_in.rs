@@ -1,10 +1,13 @@
 //! Logs, metrics, the OpenAPI document and CORS.
 
+use std::time::Duration;
+
 use actix_web::{
     App,
     test::{TestRequest, call_and_read_body, call_service, init_service},
+    web,
 };
-use idempotent_actix::{Idempotency, testing::TestStore};
+use idempotent_actix::{Idempotency, idempotent, testing::TestStore};
 use idempotent_tests::{app::Runs, logs::Logs};
 use reqwest::Method;
 use serde_json::json;
@@ -42,6 +45,31 @@ async fn logs_have_outcomes_causes_and_advice_but_nothing_that_a_client_sent() {
 }
 
 #[actix_web::test]
+async fn a_handler_logs_inside_the_span_before_and_after_its_client_goes() {
+    #[idempotent]
+    async fn handler(runs: Runs) -> &'static str {
+        tracing::info!("with a client");
+        runs.add_and_wait().await;
+        tracing::info!("without a client");
+        "done"
+    }
+    let (logs, runs, idempotency) = (Logs::capture(), Runs::default(), Idempotency::memory());
+    let app = App::new().app_data(idempotency.clone()).app_data(runs.clone());
+    let app = init_service(app.route("/", web::post().to(handler))).await;
+    let request = TestRequest::post().insert_header(("Idempotency-Key", "k")).to_request();
+    tokio::select! {
+        response = call_service(&app, request) => panic!("{response:?}"),
+        () = runs.reaches(1) => runs.open_gate(),
+    }
+    assert!(idempotency.drain(Duration::from_secs(60)).await);
+    let text = logs.text();
+    for message in ["with a client", "without a client"] {
+        let in_span = |line: &str| line.ends_with(message) && line.contains("record=idem:");
+        assert!(text.lines().any(in_span), "{message}: {text}");
+    }
+}
+
+#[actix_web::test]
 async fn the_log_names_the_fix_for_a_missing_idempotency() {
     let logs = Logs::capture();
     let app = init_service(App::new().app_data(Runs::default()).configure(basic_routes)).await;
@@ -71,8 +99,6 @@ async fn prometheus_sees_each_outcome_under_fixed_labels() {
 
 #[test]
 fn lost_leases_and_unprotected_runs_are_counted() {
-    use std::time::Duration;
-
     use idempotent_core::{Engine, Job, Outcome};
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
     let _recording = metrics::set_default_local_recorder(&recorder);

@@ -257,7 +257,7 @@ impl Attempt {
                     record.follows_unknown = progress.follows_unknown;
                     record.steps.clone_from(&progress.steps);
                 }
-                let (record, keep) = want.seal(record, lease.policy.lease);
+                let keep = want.seal(&mut record, lease.policy.lease);
                 Change::Put(record, keep)
             });
             let expected = Revision { token, sequence: previous };

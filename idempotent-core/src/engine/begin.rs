@@ -59,12 +59,11 @@ impl Engine {
     #[doc(hidden)]
     pub async fn begin(
         &self,
-        request: Request,
+        wants: Wants,
         policy: &Policy,
         span: &Span,
     ) -> Result<Begin, Refusal> {
         policy.validate()?;
-        let wants = self.wants(request, policy);
         span.record("operation", wants.key.id.operation());
         span.record("record", tracing::field::debug(&wants.key.id));
 
@@ -116,7 +115,9 @@ impl Engine {
         Some(self.shared.busy.token()).filter(|_| !self.is_draining())
     }
 
-    fn wants(&self, request: Request, policy: &Policy) -> Wants {
+    /// The records that a request needs. They are all that it has to keep while it waits.
+    #[doc(hidden)]
+    pub fn wants(&self, request: Request, policy: &Policy) -> Wants {
         let Request { operation, caller, key, fingerprint, credentials, business_key } = request;
         let want = |id: RecordId, ttl, business_key| Want {
             checks: id.checks(&fingerprint, credentials.as_ref()),

@@ -193,7 +193,7 @@ impl Engine {
             credentials: None,
             business_key: job.business_key?,
         };
-        let claim = match self.begin(request, &job.policy, span).await? {
+        let claim = match self.begin(self.wants(request, &job.policy), &job.policy, span).await? {
             Begin::Replay(response) => return read_result(response.body()?).map(Outcome::Replayed),
             Begin::Run(claim) | Begin::Recover(claim) => claim,
         };

@@ -33,23 +33,22 @@ pub(super) struct Want {
 }
 
 /// The records that a request needs. If there is a business record, it is the authority.
-pub(super) struct Wants {
-    pub key: Want,
-    pub business: Option<Want>,
+pub struct Wants {
+    pub(super) key: Want,
+    pub(super) business: Option<Want>,
 }
 
 impl Want {
     /// Fills in what follows from the identity, and says how long to keep the record.
-    pub fn seal(&self, mut record: Record, lease: Duration) -> (Record, Duration) {
+    pub fn seal(&self, record: &mut Record, lease: Duration) -> Duration {
         record.checks = Some(self.checks);
         record.business_key.clone_from(&self.business_key);
         if record.response().is_some() {
-            return (record, self.ttl);
+            return self.ttl;
         }
         record.retention = policy::retention(self.ttl, record.hold);
         let lease = if record.state == State::Running { lease } else { Duration::ZERO };
-        let keep = record.retention + lease;
-        (record, keep)
+        record.retention + lease
     }
 
     fn check(&self, record: &Record) -> Result<(), Refusal> {
@@ -92,7 +91,7 @@ impl<'a> Seat<'a> {
             record.follows_unknown = previous.record.follows_unknown || in_doubt;
             record.hold |= previous.is_unknown() && previous.record.hold;
         }
-        let (record, keep) = want.seal(record, policy.lease);
+        let keep = want.seal(&mut record, policy.lease);
         Self { engine, want, record, keep, previous: previous.map(Box::new), settled: false }
     }
 
@@ -130,7 +129,8 @@ impl<'a> Seat<'a> {
 
     /// Stores the response that the business record already has.
     pub async fn finish_with(mut self, response: Response) {
-        let (record, keep) = self.want.seal(self.next(State::Finished(response)), Duration::ZERO);
+        let mut record = self.next(State::Finished(response));
+        let keep = self.want.seal(&mut record, Duration::ZERO);
         let writes = self.write(Change::Put(record, keep));
         Pending::new(self.engine, Purpose::Undo, writes).flush().await;
     }
