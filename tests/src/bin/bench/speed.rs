@@ -55,7 +55,7 @@ async fn on_redis(workers: u32, load: Load, routes: &[&'static str], rounds: u64
 }
 
 pub async fn headline() {
-    on_redis(1, Load::HEADLINE, &ROUTES, 41).await;
+    on_redis(1, Load::HEADLINE, &ROUTES, 101).await;
 }
 
 pub async fn sizes() {
