@@ -63,9 +63,7 @@ pub fn run<const TAP: bool, R: Responder>(
             return Either::Left(ready(Stop::Refused(*refusal).respond(&request, &span)));
         }
     };
-    let (own_shared, own_span) = (shared.clone(), span.clone());
-    let protected = move || async move {
-        let (shared, span) = (own_shared, own_span);
+    let protected = move |shared: Rc<Shared>, span| async move {
         let stop = match admit(&request, options, &mut route, tap, &shared, &span).await {
             Ok(admitted) => {
                 let handler = async { body.await.respond_to(&request).map_into_boxed_body() };

@@ -7,22 +7,22 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tracing::{Instrument, Span};
+use tracing::{Instrument, Span, instrument::Instrumented};
 
 use crate::protect::Shared;
 
 /// Polls a future in place, and hands it to a task of its own if it is dropped with a claim out.
 pub(crate) struct Detachable<F: Future + 'static> {
-    future: Option<Pin<Box<F>>>,
+    future: Option<Instrumented<Pin<Box<F>>>>,
     shared: Rc<Shared>,
-    span: Span,
 }
 
 impl<F: Future + 'static> Detachable<F> {
     /// `start` makes the future straight in its box, which spares each request a copy of it.
     #[inline]
-    pub fn new(shared: Rc<Shared>, span: Span, start: impl FnOnce() -> F) -> Self {
-        Self { future: Some(Box::write(Box::new_uninit(), start()).into()), shared, span }
+    pub fn new(shared: Rc<Shared>, span: Span, start: impl FnOnce(Rc<Shared>, Span) -> F) -> Self {
+        let future = Box::write(Box::new_uninit(), start(shared.clone(), span.clone()));
+        Self { future: Some(Box::into_pin(future).instrument(span)), shared }
     }
 }
 
@@ -30,13 +30,11 @@ impl<F: Future + 'static> Future for Detachable<F> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        let Self { future: slot, span, .. } = &mut *self;
-        let Some(future) = slot else {
+        let Some(future) = &mut self.future else {
             return Poll::Pending;
         };
-        let _entered = span.enter();
-        let output = ready!(future.as_mut().poll(cx));
-        *slot = None;
+        let output = ready!(Pin::new(future).poll(cx));
+        self.future = None;
         Poll::Ready(output)
     }
 }
@@ -48,7 +46,7 @@ impl<F: Future + 'static> Drop for Detachable<F> {
             && !std::thread::panicking()
             && tokio::runtime::Handle::try_current().is_ok()
         {
-            actix_web::rt::spawn(future.instrument(self.span.clone()));
+            actix_web::rt::spawn(future);
         }
     }
 }

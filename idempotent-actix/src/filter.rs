@@ -179,8 +179,8 @@ where
             Ok(shared) => {
                 let route = self.filter.route(request.request());
                 let (service, options) = (self.service.clone(), self.filter.options.clone());
-                let (own_shared, own_span) = (shared.clone(), span.clone());
-                let protected = || protect(service, request, options, route, own_shared, own_span);
+                let protected =
+                    |shared, span| protect(service, request, options, route, shared, span);
                 Detachable::new(shared, span, protected).boxed_local()
             }
             Err(refusal) => ready(Ok(stop(request, refusal.into(), &span))).boxed_local(),
