@@ -18,7 +18,7 @@ use self::{
 use super::{Record, RecordId, Revision, Store, StoreError, Stored, async_trait};
 use crate::record::State;
 
-/// Keeps records in Redis 6.0 or later, or in Valkey.
+/// Keeps records in Redis 6.2 or later, or in Valkey.
 ///
 /// It connects on first use, with one connection for each thread that uses it. Made from a
 /// pool, it uses the pool's settings but none of its slots or hooks.
