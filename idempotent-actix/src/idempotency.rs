@@ -102,6 +102,13 @@ impl Idempotency {
         self
     }
 
+    /// Accepts a store that may evict records, and with it that an evicted key runs again.
+    /// Default: new work on such a store is `not-configured`, and [`ping`](Self::ping) fails.
+    pub fn allow_eviction(mut self) -> Self {
+        self.settings_mut().engine = self.0.engine.clone().allow_eviction();
+        self
+    }
+
     /// Encrypts responses, step results, callers and keys before they reach the store.
     /// Default: off.
     ///

@@ -102,6 +102,13 @@ impl Engine {
         self.with_scope(|scope| scope.timeout = timeout)
     }
 
+    /// Accepts a store that may evict records, and with it that an evicted key runs again.
+    /// Default: new work on such a store is `not-configured`, and [`ping`](Self::ping) fails.
+    #[must_use]
+    pub fn allow_eviction(self) -> Self {
+        self.with_scope(|scope| scope.allows_eviction = true)
+    }
+
     /// Encrypts results, steps, callers and keys before they reach the store. Default: off.
     ///
     /// Records in clear text still replay. One that no key opens is `record-unreadable`.

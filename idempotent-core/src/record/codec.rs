@@ -135,10 +135,10 @@ impl Record {
         if bytes.first() != Some(&SEALED_VERSION) {
             return decode(bytes);
         }
-        let Glimpse { revision, state, retention, .. } = Glimpse::of(&bytes)?;
+        let Glimpse { revision, state, hold, retention, .. } = Glimpse::of(&bytes)?;
         let state = state_of(state, || Some(Response::unavailable(200)))?;
         let (retention, sealed) = (retention?, Some(Box::new(bytes)));
-        Some(Self { retention, sealed, ..Self::new(revision, None, state) })
+        Some(Self { hold, retention, sealed, ..Self::new(revision, None, state) })
     }
 }
 

@@ -78,8 +78,8 @@ pub struct Record {
     pub(crate) origin: Option<Origin>,
     /// The fields of later releases, by tag.
     pub(crate) later: Vec<(u8, Bytes)>,
-    /// The whole of an encrypted record that has not been opened. Only its revision, state and
-    /// retention are then known.
+    /// The whole of an encrypted record that has not been opened. Only its revision, state, hold
+    /// and retention are then known.
     pub(crate) sealed: Option<Box<Bytes>>,
 }
 

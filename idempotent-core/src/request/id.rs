@@ -35,11 +35,14 @@ pub(crate) struct Scope {
     /// The ASP.NET layout refuses this.
     #[cfg_attr(not(feature = "aspnet"), allow(dead_code))]
     pub encrypts: bool,
+    /// Whether the service accepts a store that may evict.
+    pub allows_eviction: bool,
 }
 
 impl Scope {
     pub fn new(prefix: &str) -> Self {
-        Self { prefix: prefix.into(), timeout: Duration::from_secs(2), encrypts: false }
+        let timeout = Duration::from_secs(2);
+        Self { prefix: prefix.into(), timeout, encrypts: false, allows_eviction: false }
     }
 
     /// For a page of a listing or a purge, which is the work of a thousand calls.
