@@ -42,6 +42,7 @@ mod policy;
 mod record;
 mod refusal;
 mod request;
+mod shape;
 pub mod store;
 mod telemetry;
 #[cfg(feature = "testing")]

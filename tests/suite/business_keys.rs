@@ -1,6 +1,9 @@
 //! The same work under a new key.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeSet, BinaryHeap, HashMap, HashSet, VecDeque},
+    time::Duration,
+};
 
 use actix_web::{HttpResponse, post, web};
 use futures::future::join_all;
@@ -11,8 +14,11 @@ use idempotent_core::{Engine, Job, Outcome};
 use idempotent_tests::{
     app::{Runs, Server},
     client::Reply,
+    jobs::summary,
     new_key,
 };
+use serde::Serialize;
+use serde_json::value::RawValue;
 
 #[derive(serde::Deserialize)]
 struct Payment {
@@ -176,4 +182,105 @@ async fn a_value_with_a_part_missing_identifies_nothing() {
         let outcome = engine.run(job, async |_| anyhow::Ok(())).await;
         assert!(matches!(&outcome, Outcome::Refused(it) if it.code() == code), "{outcome:?}");
     }
+}
+
+/// What becomes of a job with `value` as its key, caller, fingerprint and business key in turn.
+async fn in_each_place(engine: &Engine, value: impl Serialize) -> [&'static str; 4] {
+    let run = async |job| summary(&engine.run(job, async |_| anyhow::Ok(())).await);
+    [
+        run(Job::new("key", &value)).await,
+        run(Job::new("caller", 1).caller(&value)).await,
+        run(Job::new("fingerprint", 1).fingerprint(&value)).await,
+        run(Job::new("business", new_key()).business_key(&value)).await,
+    ]
+}
+
+const ANOTHER_VALUE: [&str; 4] = ["ran", "ran", "request-mismatch", "ran"];
+
+fn shuffled<C: FromIterator<u32>>(first: u32) -> C {
+    let mut seats = Vec::from_iter(first..first + 6);
+    fastrand::shuffle(&mut seats);
+    C::from_iter(seats)
+}
+
+#[tokio::test]
+async fn a_collection_with_no_order_is_one_value_wherever_it_is() {
+    async fn check<T: Serialize>(make: impl Fn(u32) -> T) {
+        let engine = Engine::new(TestStore::new());
+        assert_eq!(in_each_place(&engine, make(7)).await, ["ran"; 4]);
+        for _ in 0..20 {
+            let kind = std::any::type_name::<T>();
+            assert_eq!(in_each_place(&engine, make(7)).await, ["replayed"; 4], "{kind}");
+        }
+        assert_eq!(in_each_place(&engine, make(8)).await, ANOTHER_VALUE);
+    }
+    #[derive(Serialize)]
+    enum Booking {
+        Seats { seats: Option<HashSet<u32>> },
+    }
+    #[derive(Serialize)]
+    struct Order {
+        #[serde(flatten)]
+        by_show: HashMap<u8, HashSet<u32>>,
+    }
+    struct Labels(HashSet<u32>);
+    impl Serialize for Labels {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            serializer.collect_seq(self.0.iter().map(|seat| format!("\"{seat}],")))
+        }
+    }
+    check(shuffled::<HashSet<_>>).await;
+    check(shuffled::<BinaryHeap<_>>).await;
+    check(|n| ("show", vec![shuffled::<HashSet<_>>(n), shuffled(1)])).await;
+    check(|n| Booking::Seats { seats: Some(shuffled(n)) }).await;
+    check(|n| Order { by_show: [(1, shuffled(n)), (2, shuffled(1))].into() }).await;
+    check(|n| Labels(shuffled(n))).await;
+}
+
+#[tokio::test]
+async fn a_set_of_seats_is_booked_once() {
+    #[post("/book")]
+    #[idempotent(business_key = seats.0, caller = seats.0, fingerprint = seats.0)]
+    async fn book(seats: web::Json<HashSet<u32>>, runs: Runs) -> String {
+        runs.add().to_string()
+    }
+    let server = Server::in_memory(|app| _ = app.service(book));
+    for _ in 0..20 {
+        let call = server.post("/book").key(&new_key()).json("[1,2,3,4,5,6]");
+        assert_eq!(call.send().await.text(), "1");
+    }
+}
+
+#[tokio::test]
+async fn every_other_value_is_named_by_its_own_json() {
+    /// Raw JSON holds no set that could be sorted, so it is named as it is written.
+    async fn check(value: impl Serialize) {
+        let (engine, json) =
+            (Engine::new(TestStore::new()), serde_json::to_string(&value).unwrap());
+        in_each_place(&engine, RawValue::from_string(json.clone()).unwrap()).await;
+        assert_eq!(in_each_place(&engine, value).await, ["replayed"; 4], "{json}");
+    }
+    async fn check_also_beside_a_set(value: impl Serialize) {
+        check(&value).await;
+        check((&value, BinaryHeap::from([1, 1]))).await;
+    }
+    #[derive(Serialize)]
+    enum Kind {
+        Unit,
+        One(char),
+        Two(u8, ()),
+        Named { b: Option<u8>, a: [u8; 0] },
+    }
+    check_also_beside_a_set(vec![3, 1, 2]).await;
+    check_also_beside_a_set((VecDeque::from([3, 1]), BTreeSet::from([9, 10]))).await;
+    check_also_beside_a_set(vec![HashSet::from([2]), HashSet::new(), HashSet::from([1])]).await;
+    check_also_beside_a_set((0.1_f32, 1e21, -0.0, u128::MAX, i128::MIN, "\"\n\u{e9}", c"ba")).await;
+    check_also_beside_a_set(RawValue::from_string("[2, 1.10]".into()).unwrap()).await;
+    check_also_beside_a_set([Kind::Two(1, ()), Kind::One('"'), Kind::Unit]).await;
+    check_also_beside_a_set(Kind::Named { b: None, a: [] }).await;
+    check_also_beside_a_set((HashMap::from([(2, 1), (10, 2)]), HashMap::from([(true, 1)]))).await;
+
+    let engine = Engine::new(TestStore::new());
+    in_each_place(&engine, [vec![1, 2]]).await;
+    assert_eq!(in_each_place(&engine, [vec![2, 1]]).await, ANOTHER_VALUE);
 }

@@ -1,6 +1,11 @@
 //! Jobs on the service's own store, and results that come back bit for bit.
 
-use std::time::Duration;
+use std::{
+    borrow::Cow,
+    collections::{HashMap, HashSet},
+    fmt::Debug,
+    time::Duration,
+};
 
 use actix_web::{HttpResponse, Result, post, web};
 use idempotent_actix::{
@@ -14,6 +19,8 @@ use idempotent_tests::{
     logs::Logs,
     until,
 };
+use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned};
+use serde_json::{Value, json};
 
 #[actix_web::test]
 async fn a_job_is_on_the_services_store_and_prefix_and_need_not_be_send() {
@@ -135,6 +142,103 @@ async fn a_step_whose_result_cannot_be_read_back_fails_and_holds_its_key() {
     server.keyed("/price", "k").await.is("500 not-configured");
     server.keyed("/price", "k").await.is("409 outcome-unknown");
     assert_eq!(server.runs.count(), 1);
+}
+
+/// What becomes of the retry of a job that gave `value`, and of one whose step gave it.
+async fn retries<T>(value: T) -> [&'static str; 2]
+where
+    T: Serialize + DeserializeOwned + Clone + PartialEq + Debug,
+{
+    let (engine, mut last) = (Engine::new(MemoryStore::new()), [""; 2]);
+    for _ in 0..2 {
+        let job = engine.run(Job::new("job", 1), async |_| anyhow::Ok(value.clone())).await;
+        if let Outcome::Replayed(again) = &job {
+            assert_eq!(*again, value);
+        }
+        let step = engine.run(Job::new("step", 1), async |attempt| {
+            assert_eq!(attempt.step("step", async { anyhow::Ok(value.clone()) }).await?, value);
+            anyhow::ensure!(attempt.number() > 1);
+            Ok(())
+        });
+        last = [summary(&job), summary(&step.await)];
+    }
+    last
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Either<A, B> {
+    First(A),
+    Second(B),
+}
+
+#[tokio::test]
+async fn a_result_that_would_come_back_as_another_value_fails_as_nan_does() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Coupon(Option<u8>);
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Receipt {
+        #[serde(skip_deserializing)]
+        cents: u8,
+    }
+    let as_nan = ["response-unavailable", "outcome-unknown"];
+    assert_eq!(retries(f64::NAN).await, as_nan);
+    assert_eq!(retries(Some(None::<u8>)).await, as_nan);
+    assert_eq!(retries(Some(())).await, as_nan);
+    assert_eq!(retries(Some(Value::Null)).await, as_nan);
+    assert_eq!(retries(HashMap::from([(1, vec![(1, Some(Coupon(None)))])])).await, as_nan);
+    assert_eq!(retries(Receipt { cents: 5 }).await, as_nan);
+    assert_eq!(retries([Either::<u32, u64>::Second(1)]).await, as_nan);
+    assert_eq!(retries([Either::<f64, u64>::Second(1)]).await, as_nan);
+    assert_eq!(retries([Either::<Option<u8>, Coupon>::Second(Coupon(Some(1)))]).await, as_nan);
+    assert_eq!(retries(Either::<String, String>::Second("declined".into())).await, as_nan);
+
+    let (engine, lookup) = (Engine::new(MemoryStore::new()), Lookup::new("job", 1));
+    let refusal = engine.resolve(&lookup, [Some(())]).await.unwrap_err();
+    assert_eq!(refusal.code(), RefusalCode::NotConfigured);
+}
+
+#[tokio::test]
+async fn a_result_that_comes_back_the_same_is_kept() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Patch {
+        #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+        name: Option<Option<u8>>,
+        #[serde(serialize_with = "by_hand")]
+        seats: HashSet<u32>,
+        #[serde(flatten)]
+        rest: HashMap<String, Value>,
+    }
+    fn present<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Option<Option<u8>>, D::Error> {
+        Option::deserialize(from).map(Some)
+    }
+    fn by_hand<S: Serializer>(seats: &HashSet<u32>, to: S) -> Result<S::Ok, S::Error> {
+        Vec::from_iter(seats).serialize(to)
+    }
+    /// Written differently each time, as an encrypted field is.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(from = "(u64, u8)", into = "(u64, u8)")]
+    struct Salted(u8);
+    impl From<Salted> for (u64, u8) {
+        fn from(salted: Salted) -> Self {
+            (fastrand::u64(..), salted.0)
+        }
+    }
+    impl From<(u64, u8)> for Salted {
+        fn from((_, value): (u64, u8)) -> Self {
+            Self(value)
+        }
+    }
+    let (kept, seats) = (["replayed", "ran"], HashSet::from_iter(0..50));
+    let prices = HashMap::<_, _>::from_iter((0..50).map(|n| (n, f64::from(n) * 245.4 / 900.0)));
+    let rest = HashMap::from_iter((0..9).map(|n| (n.to_string(), json!([n, -1, 0.5, null]))));
+    assert_eq!(retries(((), None::<()>, Some(Some(1)), Value::Null, u128::MAX)).await, kept);
+    assert_eq!(retries((seats.clone(), prices, 0.1_f32)).await, kept);
+    assert_eq!(retries(Patch { name: Some(None), seats, rest }).await, kept);
+    assert_eq!(retries(Either::<u8, String>::Second("null".into())).await, kept);
+    assert_eq!(retries(Cow::Borrowed("paid")).await, kept);
+    assert_eq!(retries(Salted(1)).await, kept);
+    assert_eq!(retries((Salted(1), Some(()))).await[0], "response-unavailable");
 }
 
 #[tokio::test]

@@ -1,34 +1,74 @@
 //! The results of steps and jobs as JSON, so that a retry gets exactly what the first run gave.
 
-mod finite;
-
-use std::any::type_name;
+use std::{any::type_name, mem::discriminant};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Refusal, RefusalCode, policy::Policy, record::Response};
+use crate::{
+    Refusal, RefusalCode,
+    policy::Policy,
+    record::Response,
+    shape::{Shape, View},
+};
 
+/// For a result whose type cannot be asked to read it back.
 pub(super) fn write(value: &impl Serialize) -> Result<Vec<u8>, Refusal> {
-    let json = serde_json::to_vec(value).map_err(|error| {
-        Refusal::not_configured(format!("a result must serialize as JSON: {error}"))
-    })?;
-    if memchr::memmem::find(&json, b"null").is_some() && !finite::is_finite(value) {
-        return Err(Refusal::not_configured("a result holds NaN or an infinity, which JSON lacks"));
+    match to_json(value)? {
+        (_, true) => Err(Refusal::not_configured(
+            "a result holds a `Some` of null, such as `Some(None)`, which would come back as `None`",
+        )),
+        (json, false) => Ok(json),
     }
-    Ok(json)
 }
 
-/// As [`write`], but it also fails for a result that could not be read back.
+/// Fails for a result that would not come back as the same value.
 pub(super) fn write_readable<T>(value: &T) -> Result<Vec<u8>, Refusal>
 where
     T: Serialize + DeserializeOwned,
 {
-    let json = write(value)?;
-    serde_json::from_slice::<T>(&json).map_err(|_| {
-        let kind = type_name::<T>();
+    let (kind, (json, _)) = (type_name::<T>(), to_json(value)?);
+    let again = read::<T>(&json).map_err(|_| {
         Refusal::not_configured(format!("a `{kind}` cannot be read back from its own JSON"))
     })?;
+    if !is_same(value, &again) {
+        return Err(Refusal::not_configured(format!(
+            "a `{kind}` comes back from its JSON as another value: look for a `Some` of null, \
+             such as `Some(None)` or `Some(())`, an untagged enum, or a field that is not read"
+        )));
+    }
     Ok(json)
+}
+
+/// Also tells whether the value holds a `Some` that is written as `null`.
+fn to_json(value: &impl Serialize) -> Result<(Vec<u8>, bool), Refusal> {
+    let refuse =
+        |error| Refusal::not_configured(format!("a result must serialize as JSON: {error}"));
+    let json = serde_json::to_vec(value).map_err(refuse)?;
+    if memchr::memmem::find(&json, b"null").is_none() {
+        return Ok((json, false));
+    }
+    let shape = Shape::of(value, View::Json).map_err(refuse)?;
+    if shape.has_nan {
+        return Err(Refusal::not_configured("a result holds NaN or an infinity, which JSON lacks"));
+    }
+    Ok((json, shape.has_some_null))
+}
+
+/// Whether the two look alike to a serializer, which never sees a skipped field.
+fn is_same<T: Serialize>(value: &T, again: &T) -> bool {
+    // Nor does it see an untagged enum's variant. A `Cow`'s is no part of its value.
+    let is_cow = || type_name::<T>().starts_with("alloc::borrow::Cow<");
+    if discriminant(value) != discriminant(again) && !is_cow() {
+        return false;
+    }
+    let matches = |other: &T, view| match (Shape::of(value, view), Shape::of(other, view)) {
+        (Ok(one), Ok(other)) => one.text == other.text,
+        _ => false,
+    };
+    // One that is written differently each time, as by encryption, keeps only its outline.
+    matches(again, View::Typed)
+        || matches(again, View::Sorted)
+        || (!matches(value, View::Sorted) && matches(again, View::Outline))
 }
 
 /// The error leaves out serde's message, which may quote the data.

@@ -6,15 +6,25 @@ use super::{
     fingerprint::{Fingerprint, json},
     guid,
 };
-use crate::{Refusal, RefusalCode};
+use crate::{
+    Refusal, RefusalCode,
+    shape::{Shape, View},
+};
 
 /// A 256-bit BLAKE3 hash.
 pub type Digest = [u8; 32];
 
+/// A set's order differs each time that it is built, so its items are sorted.
 fn to_json(option: &str, value: &(impl Serialize + ?Sized)) -> Result<String, Refusal> {
-    serde_json::to_string(value).map_err(|error| {
+    let refuse = |error| {
         Refusal::not_configured(format!("the value of `{option}` must serialize as JSON: {error}"))
-    })
+    };
+    let json = serde_json::to_string(value).map_err(refuse)?;
+    if !json.starts_with(['[', '{']) || !json.contains('[') {
+        return Ok(json);
+    }
+    let shape = Shape::of(value, View::Json).map_err(refuse)?;
+    Ok(if shape.has_set { String::from_utf8_lossy(&shape.text).into_owned() } else { json })
 }
 
 /// As [`to_json`], for a value that identifies something. Everything with one part missing would
