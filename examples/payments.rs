@@ -15,11 +15,11 @@ use std::{
 use actix_web::{
     App, FromRequest, HttpRequest, HttpResponse, HttpServer, Responder, Result,
     dev::Payload,
-    error::{ErrorBadGateway, ErrorForbidden, ErrorUnauthorized},
+    error::{ErrorBadGateway, ErrorForbidden, ErrorNotFound, ErrorUnauthorized},
     get, post, web,
 };
 use futures::TryStreamExt;
-use idempotent_actix::{Attempt, Dashboard, Idempotency, KeyState, Recovery, idempotent};
+use idempotent_actix::{Attempt, Dashboard, Idempotency, Recovery, Unfinished, idempotent};
 use provider::{Payment, Receipt};
 
 const HINTS: &str = r#"
@@ -30,8 +30,8 @@ Get four payments stuck. The provider loses its answer to two, and never gets th
 Settle them at the dashboard. A record's page has its REFERENCE under "Ask the provider".
 On a 200, resolve it with status 201 and that body. On a 404, release it.
   curl -i URL/provider/charges/REFERENCE
-Or let the reconciler settle them all:
-  curl -X POST URL/reconcile
+Or let the reconciler settle them all, without waiting until they are 15 minutes old:
+  curl -X POST 'URL/reconcile?min_age_seconds=0'
 
 A retry settles its own key. Run this twice: 502, then the receipt. The count goes up by one.
   curl -i URL/api/payments -H 'Authorization: Bearer ada.2' -H 'Idempotency-Key: pay-1' --json '{"cents": 500, "card": "answer-lost"}'
@@ -114,9 +114,27 @@ fn created(receipt: &Receipt) -> HttpResponse {
 async fn ask_provider(attempt: &Attempt, provider: &Provider, payment: &Payment) -> Recovery {
     match provider.find(&attempt.derived_key("charge")).await {
         Ok(Some(receipt)) if receipt.cents == payment.cents => Recovery::Replay(created(&receipt)),
+        // The first charge may still be on its way. This is safe only with a provider that charges
+        // once for a reference. With any other, hold the key and leave it to the reconciler.
         Ok(None) => Recovery::Rerun,
         _ => Recovery::Hold,
     }
+}
+
+/// A younger charge may still be on its way to the provider, which would say that it has none.
+const MIN_AGE_SECONDS: u64 = 15 * 60;
+
+#[derive(serde::Deserialize)]
+struct Round {
+    min_age_seconds: Option<u64>,
+}
+
+#[derive(Default, serde::Serialize)]
+struct Counts {
+    resolved: u32,
+    released: u32,
+    /// Still held, for the next round or a person.
+    left: u32,
 }
 
 /// Settles the payments whose clients have given up. Call it from a schedule. Any number of servers
@@ -124,26 +142,46 @@ async fn ask_provider(attempt: &Attempt, provider: &Provider, payment: &Payment)
 #[post("/reconcile")]
 async fn reconcile(
     request: HttpRequest,
+    round: web::Query<Round>,
     idempotency: web::Data<Idempotency>,
     provider: web::Data<Provider>,
 ) -> Result<impl Responder> {
     staff(&request).ok_or(ErrorForbidden("for staff only"))?;
-    let (mut unfinished, mut resolved, mut released) = (pin!(idempotency.unfinished()), 0, 0);
+    let min_age = Duration::from_secs(round.min_age_seconds.unwrap_or(MIN_AGE_SECONDS));
+    let (mut unfinished, mut counts) = (pin!(idempotency.unfinished()), Counts::default());
     while let Some(entry) = unfinished.try_next().await? {
-        let (KeyState::Unknown, Some("POST /api/payments"), Some(reference)) =
-            (entry.state(), entry.operation(), entry.derived_key("charge"))
-        else {
+        if !entry.is_held() || entry.operation() != Some("POST /api/payments") {
             continue;
-        };
-        let lookup = entry.lookup();
-        match provider.find(&reference).await? {
-            Some(receipt) => {
-                resolved += u32::from(idempotency.resolve(&lookup, created(&receipt)).await?)
-            }
-            None => released += u32::from(idempotency.release(&lookup).await?),
+        }
+        let age = entry.started_at().and_then(|start| start.elapsed().ok());
+        if age.is_none_or(|age| age < min_age) {
+            counts.left += 1;
+        } else if let Err(error) = settle(&entry, &idempotency, &provider, &mut counts).await {
+            eprintln!("{} stays held: {error}", entry.name());
+            counts.left += 1;
         }
     }
-    Ok(web::Json(serde_json::json!({ "resolved": resolved, "released": released })))
+    Ok(web::Json(counts))
+}
+
+/// `resolve` runs none of the handler. Whatever that does after its charge must be done here too.
+async fn settle(
+    entry: &Unfinished,
+    idempotency: &Idempotency,
+    provider: &Provider,
+    counts: &mut Counts,
+) -> Result<()> {
+    let reference = entry.derived_key("charge").ok_or(ErrorNotFound("it has no reference"))?;
+    let lookup = entry.lookup();
+    match provider.find(&reference).await? {
+        Some(receipt) => {
+            counts.resolved += u32::from(idempotency.resolve(&lookup, created(&receipt)).await?)
+        }
+        // The age is the first attempt's, and a later one's charge may be on its way.
+        None if entry.attempt() > 1 => counts.left += 1,
+        None => counts.released += u32::from(idempotency.release(&lookup).await?),
+    }
+    Ok(())
 }
 
 #[get("/ready")]

@@ -1,4 +1,4 @@
-//! A signed webhook, keyed by its event id.
+//! A signed webhook that reports on messages, keyed by what names one event for one subscriber.
 //!
 //! The signature is checked in an extractor, so a forged event can neither use up an id nor get
 //! a replay.
@@ -24,16 +24,19 @@ use serde_json::json;
 const SECRET: &[u8] = b"example-secret";
 
 const HINTS: &str = r#"
-Deliver this twice, or with another "delivery": it is handled once. A wrong signature gets 401.
+Deliver this twice, or with another "delivery": it is handled once. Another "status" or "account" is
+another event. A wrong signature gets 401.
 
-body='{"id": "evt_1", "kind": "invoice.paid", "delivery": 1}'
+body='{"account": "shop-1", "id": "msg_1", "status": "sent", "delivery": 1}'
 curl -i URL/webhook --json "$body" -H "Signature: $(printf %s "$body" | openssl dgst -sha256 -hmac example-secret -r | cut -c1-64)"
 "#;
 
 #[derive(Deserialize)]
 struct SignedEvent {
+    account: String,
+    /// The message's, so it is the same for each of its statuses.
     id: String,
-    kind: String,
+    status: String,
 }
 
 fn is_signed(body: &[u8], signature: &[u8]) -> bool {
@@ -58,12 +61,12 @@ impl FromRequest for SignedEvent {
     }
 }
 
-/// Senders change counters and timestamps between deliveries, so nothing but the id is compared.
+/// Senders change counters and timestamps between deliveries, so the body is not compared.
 #[post("/webhook")]
-#[idempotent(key = event.id, caller = (), fingerprint = (), ttl_days = 3)]
+#[idempotent(key = (&event.id, &event.status), caller = event.account, fingerprint = (), ttl_days = 3)]
 async fn receive(event: SignedEvent, handled: web::Data<AtomicU64>) -> impl Responder {
     let count = handled.fetch_add(1, Ordering::Relaxed) + 1;
-    web::Json(json!({ "kind": event.kind, "events_handled": count }))
+    web::Json(json!({ "status": event.status, "events_handled": count }))
 }
 
 #[actix_web::main]

@@ -165,7 +165,7 @@ impl Refusal {
     pub fn retry_after(&self) -> Option<Duration> {
         match self.code {
             RefusalCode::InProgress => Some(Duration::from_secs(1)),
-            // Polly's three retries then outlast a failover, and fit its limit of 30 s.
+            // Polly's three retries then fit its limit of 30 s. A failover may take longer.
             RefusalCode::StoreUnavailable => Some(Duration::from_secs(5)),
             _ => None,
         }

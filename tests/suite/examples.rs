@@ -1,5 +1,7 @@
 //! Each example does what its printed commands say.
 
+mod recipes;
+
 use std::{cell::RefCell, collections::HashMap, process::Command};
 
 use futures::future::join_all;
@@ -12,6 +14,7 @@ use idempotent_tests::{
     scale, until,
 };
 use reqwest::Method;
+use serde_json::json;
 
 use crate::start_example;
 
@@ -133,16 +136,19 @@ async fn licence_resumes_after_a_kill() {
 #[tokio::test]
 async fn webhook_handles_each_signed_event_once() {
     let service = start_example("webhook", &[]).await;
-    let deliver = |secret: &str, delivery| {
-        let body = format!(r#"{{"id":"evt_1","kind":"invoice.paid","delivery":{delivery}}}"#);
+    let deliver = |secret: &str, account: &str, status: &str, delivery: u8| {
+        let body = json!({ "account": account, "id": "m", "status": status, "delivery": delivery });
+        let body = body.to_string();
         let mac = Hmac::<sha2::Sha256>::new_from_slice(secret.as_bytes()).unwrap();
         let signature = hex::encode(mac.chain_update(&body).finalize().into_bytes());
         service.client.post("/webhook").header("Signature", signature).json(body).send()
     };
-    deliver("wrong", 1).await.is("401");
-    let first = deliver("example-secret", 1).await.is("200");
-    deliver("example-secret", 2).await.replays(&first);
-    deliver("wrong", 1).await.is("401");
+    for (account, status) in [("a", "sent"), ("a", "delivered"), ("a", "read"), ("b", "read")] {
+        deliver("wrong", account, status, 1).await.is("401");
+        let first = deliver("example-secret", account, status, 1).await.is("200");
+        deliver("example-secret", account, status, 2).await.replays(&first);
+        deliver("wrong", account, status, 1).await.is("401");
+    }
 }
 
 #[tokio::test]

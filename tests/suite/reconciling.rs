@@ -1,11 +1,19 @@
 //! Forty payments are killed in mid-flight in the `payments` example. Their clients never return.
 
+use actix_web::{HttpResponse, web};
 use futures::future::join_all;
 use idempotent_tests::{
-    browser::Browser, client::Call, jobs::guid, postgres::Postgres, process::Service, proxy::Proxy,
-    redis::Redis, until,
+    app::{Runs, Server},
+    browser::Browser,
+    client::Call,
+    jobs::guid,
+    postgres::Postgres,
+    process::Service,
+    proxy::Proxy,
+    redis::Redis,
+    until,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     dashboard::{FORM, after, filled_in},
@@ -15,6 +23,7 @@ use crate::{
 const PAYMENTS: u32 = 40;
 /// The others are on their way to the provider when the service is killed, and never arrive.
 const CHARGED: u32 = 30;
+const AT_ONCE: &str = "/reconcile?min_age_seconds=0";
 
 struct Scene {
     provider: Service,
@@ -66,8 +75,7 @@ impl Scene {
     }
 
     async fn settle_by_two_reconcilers(self) {
-        let reconcile =
-            async |server: &Service| server.client.post("/reconcile").send().await.json();
+        let reconcile = async |server: &Service| server.client.post(AT_ONCE).send().await.json();
         let counts = join_all(self.servers.iter().map(reconcile)).await;
         let total = |name| counts.iter().map(|it: &Value| it[name].as_u64().unwrap()).sum::<u64>();
         assert_eq!(
@@ -166,4 +174,32 @@ async fn in_chromium_a_person_settles_them_on_redis() {
 async fn in_chromium_a_person_settles_them_on_postgres() {
     let postgres = Postgres::start().await;
     Scene::after_a_kill(&postgres.url()).await.settle_at_the_dashboard().await;
+}
+
+#[tokio::test]
+async fn the_reconciler_leaves_young_payments_alone_and_goes_on_after_a_failed_lookup() {
+    let provider = Server::bare(true, |app| {
+        let find = async |lookups: Runs| match lookups.add() {
+            1 => HttpResponse::InternalServerError().finish(),
+            _ => HttpResponse::NotFound().finish(),
+        };
+        let charge = web::resource("/charges/{reference}");
+        app.service(charge.get(find).post(HttpResponse::GatewayTimeout));
+    });
+    let url = format!("http://{}", provider.address);
+    let service = start_example("payments", &[("PROVIDER_URL", &url)]).await;
+    for number in 0..3 {
+        pay(&service, number).send().await.is("502");
+    }
+    for (path, released, left) in [("/reconcile", 0, 3), (AT_ONCE, 2, 1), (AT_ONCE, 1, 0)] {
+        let counts = service.client.post(path).send().await.is("200").json();
+        assert_eq!(counts, json!({ "resolved": 0, "released": released, "left": left }));
+    }
+
+    // However old its first attempt is, the second has only just been sent.
+    for _ in 0..2 {
+        pay(&service, 3).send().await.is("502");
+    }
+    let counts = service.client.post(AT_ONCE).send().await.json();
+    assert_eq!(counts, json!({ "resolved": 0, "released": 0, "left": 1 }));
 }

@@ -60,6 +60,7 @@ mod pages {
         observing: "docs/observing.md",
         operating: "docs/operating.md",
         options: "docs/options.md",
+        recipes: "docs/recipes.md",
         stores: "docs/stores.md",
         testing: "docs/testing.md",
     }
