@@ -73,7 +73,7 @@ need_dotnet() {
 }
 
 # The latest release, which runs beside this code during a deploy.
-release=e47ca34
+release=20aea97
 
 # Unpacks the latest release from git's history into target/released.
 unpack_release() {

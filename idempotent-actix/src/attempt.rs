@@ -52,7 +52,9 @@ impl Attempt {
 
     /// Notes a refusal that the handler may pass on inside an error type of its own.
     pub(crate) fn refused(&self, refusal: Refusal) -> Refusal {
-        self.0.was_refused.set(true);
+        if refusal.interrupts() {
+            self.0.was_refused.set(true);
+        }
         refusal
     }
 
@@ -89,7 +91,12 @@ impl Attempt {
     }
 
     /// Runs `work` and saves its result, unless an earlier attempt did: then returns that result
-    /// and does not poll `work`. A step that fails or is dropped is not saved. Each save costs a round trip.
+    /// and does not poll `work`. Each save costs a round trip.
+    ///
+    /// A step that fails runs again in the next attempt, unless the work went on to another step,
+    /// such as a refund. Then it gives `step-failed` in every later attempt, so that the work takes
+    /// the same branch. One that is dropped in flight counts as failed, and makes the outcome
+    /// unknown unless the work succeeds.
     ///
     /// A crash between the work and its save runs the step again, so give a provider a
     /// [`derived_key`](Self::derived_key). A handler has at most 64 steps, with names of at most

@@ -125,6 +125,10 @@ where
 {
     const IS_BEFORE_EXTRACTORS: bool = false;
 
+    fn request(&self) -> Option<&HttpRequest> {
+        Some(self.request)
+    }
+
     async fn recover(&mut self) -> Recovery {
         let asker = Asker::about(self.request);
         if let Some(ask_then_body) = self.ask_then_body.take() {

@@ -91,7 +91,7 @@ impl IdempotencyFilter {
         self.fill(move |route, request| route.caller(&caller(request)))
     }
 
-    /// Compares only this value, and not the path, query or body. Default: the whole request.
+    /// Compares this value in place of the query and the body. The path's parameters still count.
     pub fn fingerprint<T: Serialize>(self, value: impl Fn(&HttpRequest) -> T + 'static) -> Self {
         self.fill(move |route, request| route.fingerprint(&value(request)))
     }

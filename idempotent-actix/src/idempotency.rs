@@ -10,7 +10,9 @@ use idempotent_core::{
 };
 use serde::Serialize;
 
-use crate::{http::refusal::Refusal, options::Options, seen::Seen};
+#[cfg(feature = "dashboard")]
+use crate::seen::Seen;
+use crate::{credentials::Rule, http::refusal::Refusal, options::Options};
 
 type CallerOf = dyn Fn(&HttpRequest) -> Result<Caller, idempotent_core::Refusal> + Send + Sync;
 type Render = dyn Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync;
@@ -29,8 +31,7 @@ pub(crate) struct Settings {
     pub options: Options,
     pub caller: Option<Arc<CallerOf>>,
     render: Option<Arc<Render>>,
-    /// The operations whose users have been found to share their keys.
-    pub warned: Arc<Seen>,
+    pub credentials: Rule,
     /// Where the dashboard looks for a key.
     #[cfg(feature = "dashboard")]
     pub operations: Arc<Seen>,
@@ -48,7 +49,7 @@ impl Idempotency {
             options: Options::UNSET,
             caller: None,
             render: None,
-            warned: Arc::default(),
+            credentials: Rule::ByName,
             #[cfg(feature = "dashboard")]
             operations: Arc::default(),
         }))
@@ -123,13 +124,24 @@ impl Idempotency {
     /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
     /// string is refused. `()` shares keys between all callers, so mind a stray semicolon.
     ///
-    /// Without a caller, a replay needs the first request's `Authorization` and `X-Api-Key`.
-    /// Declare one if tokens refresh, or if users are known by a cookie or a certificate.
+    /// Without a caller, a replay needs the first request's [credentials](Self::credentials).
+    /// Declare one if tokens or cookies refresh between retries. It is part of each record's name,
+    /// so keys that were used before it was declared run again.
     pub fn caller<T: Serialize>(
         mut self,
         caller: impl Fn(&HttpRequest) -> T + Send + Sync + 'static,
     ) -> Self {
         self.settings_mut().caller = Some(Arc::new(move |it| Caller::from_value(&caller(it))));
+        self
+    }
+
+    /// Compares exactly these headers, where a route has no [`caller`](Self::caller). A retry in
+    /// which they differ is `caller-mismatch`.
+    ///
+    /// Default: `Authorization`, cookies, the host name, a forwarded client certificate, and each
+    /// header whose name says who is calling, such as `X-User-Id`.
+    pub fn credentials(mut self, headers: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        self.settings_mut().credentials = Rule::exactly(headers);
         self
     }
 

@@ -55,6 +55,7 @@ mod admin;
 mod attempt;
 mod attribute;
 mod context;
+mod credentials;
 #[cfg(feature = "dashboard")]
 mod dashboard;
 mod detach;
@@ -71,6 +72,7 @@ mod options;
 mod protect;
 mod recover;
 mod route;
+#[cfg(feature = "dashboard")]
 mod seen;
 #[cfg(feature = "postgres")]
 mod transaction;

@@ -23,7 +23,7 @@ use utoipa::{
     },
 };
 
-const CODES: [RefusalCode; 12] = [
+const CODES: [RefusalCode; 13] = [
     RefusalCode::KeyMissing,
     RefusalCode::KeyInvalid,
     RefusalCode::InProgress,
@@ -33,6 +33,7 @@ const CODES: [RefusalCode; 12] = [
     RefusalCode::RequestTooLarge,
     RefusalCode::RequestMismatch,
     RefusalCode::CallerMismatch,
+    RefusalCode::StepFailed,
     RefusalCode::NotConfigured,
     RefusalCode::RecordUnreadable,
     RefusalCode::StoreUnavailable,

@@ -9,7 +9,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use futures::FutureExt;
 use idempotent_core::{
     __private::{Answer, Ending, Finding, Policy, Response, Trace, Work, request::Identity},
-    Attempt,
+    Attempt, RefusalCode,
 };
 
 use crate::{
@@ -32,6 +32,9 @@ pub(crate) trait Door {
     /// Whether the extractors have yet to run, so that a response may be one's error.
     const IS_BEFORE_EXTRACTORS: bool;
 
+    /// `None` once a middleware has dropped it.
+    fn request(&self) -> Option<&HttpRequest>;
+
     async fn recover(&mut self) -> Recovery;
 
     /// Whether the handler with this mark shares the route with this one.
@@ -49,6 +52,7 @@ pub(crate) struct Prepared {
     identity: Option<Identity>,
     pub policy: Policy,
     keeping: Keeping,
+    key_header: Option<String>,
 }
 
 pub(crate) async fn prepare(
@@ -63,7 +67,8 @@ pub(crate) async fn prepare(
     let identity = route.identify(request, options, service, tap).await?;
     let (policy, keeping) =
         (options.policy(&service.options, recovers), options.keeping(&service.options));
-    Ok(Prepared { idempotency: idempotency.clone(), identity, policy, keeping })
+    let key_header = options.key_header(&service.options).map(str::to_owned);
+    Ok(Prepared { idempotency: idempotency.clone(), identity, policy, keeping, key_header })
 }
 
 impl Prepared {
@@ -76,8 +81,13 @@ impl Prepared {
         context.must_finish.set(self.identity.is_some());
         let mut handler = HandlerWork { door, context, keeping: self.keeping, output: None };
         let mut driver = self.idempotency.0.engine.driver(&self.policy);
-        let answer = driver.drive(&mut self.identity, &mut handler, trace).await?;
-        let (outcome, response) = match (answer, handler.output) {
+        let answer = driver.drive(&mut self.identity, &mut handler, trace).await;
+        if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
+            && let Some(request) = handler.door.request()
+        {
+            self.idempotency.0.credentials.warn_of_mismatch(request, self.key_header.as_deref());
+        }
+        let (outcome, response) = match (answer?, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
             (_, Some(Err(refusal))) => return Err(refusal.into()),
             (_, None) => ("panicked", HttpResponse::InternalServerError().finish()),
@@ -144,8 +154,10 @@ impl<D: Door> Work for HandlerWork<'_, D> {
             status if is_success(status) => Ending::Succeeded,
             _ if self.context.never_ran.get() => Ending::NeverRan,
             _ if D::IS_BEFORE_EXTRACTORS && extractor_errors::is_one(response) => Ending::NeverRan,
-            _ if refusal.is_some() || self.context.was_refused.get() => Ending::Interrupted,
+            _ if self.context.was_refused.get() => Ending::Interrupted,
+            _ if refusal.as_ref().is_some_and(Refusal::interrupts) => Ending::Interrupted,
             status if status.is_server_error() => Ending::Failed,
+            status if matches!(status.as_u16(), 307 | 308 | 408 | 425 | 429) => Ending::Deferred,
             _ => Ending::Declined,
         };
         // One that an extractor made has been through the hook.
@@ -162,7 +174,10 @@ impl<D: Door> Work for HandlerWork<'_, D> {
     async fn result(&mut self) -> Response {
         let response = match self.output.take() {
             Some(Ok(response)) => response,
-            Some(Err(refusal)) => HttpResponse::from_error(refusal),
+            Some(Err(refusal)) => match self.door.request() {
+                Some(request) => Idempotency::render(&refusal, request),
+                None => HttpResponse::from_error(refusal),
+            },
             None => HttpResponse::InternalServerError().finish(),
         };
         let (response, stored) = response::collect(response, self.keeping).await;

@@ -1,9 +1,6 @@
 //! Works out a request's key, caller, operation and fingerprint.
 
-use actix_web::{
-    HttpRequest,
-    http::header::{AUTHORIZATION, COOKIE, HeaderName, HeaderValue},
-};
+use actix_web::HttpRequest;
 use compact_str::CompactString;
 use idempotent_core::{
     __private::request::{
@@ -14,7 +11,7 @@ use idempotent_core::{
 use serde::Serialize;
 
 use crate::{
-    formerly,
+    credentials, formerly,
     handlers::Handler,
     http::{
         keys,
@@ -24,8 +21,6 @@ use crate::{
     idempotency::Settings,
     options::Options,
 };
-
-static X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
 /// The values that a route's expressions or closures gave for one request.
 #[derive(Default)]
@@ -89,6 +84,7 @@ impl RouteValues {
         if let Some(fingerprint) = self.values.as_mut().and_then(|values| values.fingerprint.take())
         {
             named.fingerprint = fingerprint?;
+            named.parameters = parameters(request, has_own_key.then_some(&named.key));
             return Ok(Some(service.engine.identify(named)));
         }
 
@@ -161,22 +157,33 @@ impl RouteValues {
             }
         };
         #[cfg(feature = "dashboard")]
-        service.operations.is_first(&operation);
+        service.operations.add(&operation);
 
         let caller = caller.or_else(|| Some(service.caller.as_ref()?(request))).transpose()?;
-        let credentials =
-            if caller.is_some() { None } else { credentials(request, &operation, service) };
-        let (caller, fingerprint) = (caller.unwrap_or_default(), Fingerprint::default());
-        Ok(Some(Request {
-            operation,
-            caller,
-            key,
-            fingerprint,
-            credentials,
-            business_key,
-            handler,
-        }))
+        let (login, credentials) = match caller {
+            Some(_) => (None, None),
+            None => (credentials::login(request), Some(service.credentials.of(request, header)?)),
+        };
+        let named =
+            Request::new(operation, caller.unwrap_or_default(), key, Fingerprint::default());
+        Ok(Some(Request { login, credentials, business_key, handler, ..named }))
     }
+}
+
+/// The names and the values of the path's parameters, if it has any. `own_key` is left out.
+fn parameters(request: &HttpRequest, own_key: Option<&Key>) -> Option<[Fingerprint; 2]> {
+    let (route, path) = (method_and_pattern(request), request.match_info());
+    let pattern = route.split_once(' ').map_or("", |(_, pattern)| pattern);
+    let mut all = Vec::from_iter(path.iter());
+    if !path.unprocessed().is_empty() && pattern != path.as_str() {
+        // Routing is still ahead, so the path's segments stand in for its parameters.
+        all = path.as_str().split('/').map(|segment| (pattern, segment)).collect();
+    }
+    all.sort_by_key(|(name, _)| *name);
+    let names = all.iter().map(|(name, _)| name.as_bytes());
+    let is_key = |value| own_key.is_some_and(|key| key.is_spelled(value));
+    let values = all.iter().map(|(_, value)| if is_key(value) { b"" } else { value.as_bytes() });
+    (!all.is_empty()).then(|| [Fingerprint::of_parts(names), Fingerprint::of_parts(values)])
 }
 
 /// A key from the request's own data is left out of its fingerprint.
@@ -191,22 +198,6 @@ fn with_body(
     let is_key: &dyn Fn(&str) -> bool = &|text| named.key.is_spelled(text);
     named.fingerprint = Fingerprint::of_request(path, query, body, has_own_key.then_some(is_key))?;
     Ok(named)
-}
-
-fn credentials(request: &HttpRequest, operation: &str, service: &Settings) -> Option<Fingerprint> {
-    let lines = |name| request.headers().get_all(name).map(HeaderValue::as_bytes);
-    let credentials = Fingerprint::of_credentials(lines(&AUTHORIZATION), lines(&X_API_KEY));
-    if credentials.is_none()
-        && request.headers().contains_key(COOKIE)
-        && service.warned.is_first(operation)
-    {
-        tracing::warn!(
-            operation,
-            "this route gets cookies and has no `caller`, so all its users share their keys: \
-             declare `caller`, or `caller = ()` if that is meant"
-        );
-    }
-    credentials
 }
 
 pub(crate) fn method_and_pattern(request: &HttpRequest) -> CompactString {

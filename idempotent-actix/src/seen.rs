@@ -1,4 +1,4 @@
-//! The operations that something has happened on.
+//! The operations that this server has served, where the dashboard looks for a key.
 
 use std::collections::BTreeSet;
 
@@ -11,13 +11,13 @@ const MOST: usize = 1024;
 pub(crate) struct Seen(RwLock<BTreeSet<String>>);
 
 impl Seen {
-    pub fn is_first(&self, operation: &str) -> bool {
+    pub fn add(&self, operation: &str) {
         let is_new = |seen: &BTreeSet<String>| seen.len() < MOST && !seen.contains(operation);
-        let may_be_first = is_new(&self.0.read());
-        may_be_first && self.0.write().insert(operation.to_owned())
+        if is_new(&self.0.read()) {
+            self.0.write().insert(operation.to_owned());
+        }
     }
 
-    #[cfg(feature = "dashboard")]
     pub fn all(&self) -> BTreeSet<String> {
         self.0.read().clone()
     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::Refusal;
 
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+pub(crate) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// Every record has an expiry, so this also stands for no limit.
 const MAX_TIME: Duration = Duration::from_secs(3650 * DAY.as_secs());
 
 /// What happens to a key after a crash, a panic, or an error that is not stored.
@@ -14,8 +15,7 @@ pub enum OnUnknown {
     /// The next retry runs the work again.
     #[default]
     Rerun,
-    /// Retries get `outcome-unknown` until the key is resolved or forgotten, or for the longer
-    /// of its time to live and 24 hours.
+    /// Retries get `outcome-unknown` until the key is resolved, released or forgotten.
     Hold,
 }
 
@@ -42,6 +42,8 @@ pub struct Policy {
     pub lease: Duration,
     /// How long a live owner renews its lease.
     pub max_run: Duration,
+    /// How long a held key waits to be settled.
+    pub max_hold: Duration,
     /// How long a duplicate waits.
     pub wait: Duration,
     /// What happens after an unknown outcome, unless `recovers`.
@@ -63,6 +65,7 @@ impl Policy {
         business_ttl: None,
         lease: Duration::from_secs(20),
         max_run: Duration::from_secs(10 * 60),
+        max_hold: MAX_TIME,
         wait: Duration::from_secs(5),
         on_unknown: OnUnknown::Rerun,
         recovers: false,
@@ -86,6 +89,7 @@ impl Policy {
         check("business_ttl", self.business_ttl(), 1)?;
         check("lease", self.lease, 1)?;
         check("max_run", self.max_run, 0)?;
+        check("max_hold", self.max_hold, 1)?;
         check("wait", self.wait, 0)
     }
 
@@ -103,10 +107,4 @@ impl Policy {
 #[cold]
 fn out_of_range(name: &str, least_ms: u64) -> Refusal {
     Refusal::not_configured(format!("set `{name}` to between {least_ms} ms and 3650 days"))
-}
-
-/// How long an unfinished record is kept after its lease.
-#[inline]
-pub(crate) fn retention(ttl: Duration, hold: bool) -> Duration {
-    if hold { ttl.max(DAY) } else { ttl }
 }

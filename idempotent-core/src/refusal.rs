@@ -22,6 +22,8 @@ pub enum RefusalCode {
     RequestMismatch,
     /// 422: the key was used with other credentials.
     CallerMismatch,
+    /// 424: a step failed in an earlier attempt, which went on without it.
+    StepFailed,
     /// 500: the service is set up wrongly. The log names the fix.
     NotConfigured,
     /// 500: the stored record cannot be read.
@@ -80,6 +82,11 @@ impl RefusalCode {
                 422,
                 "This key was used with other credentials. Retry with the original ones. \
                  Do not send a new key: the work may already be done.",
+            ),
+            Self::StepFailed => (
+                "step-failed",
+                424,
+                "A part of this work failed in an earlier attempt, and will not be tried again.",
             ),
             Self::NotConfigured => (
                 "not-configured",

@@ -3,7 +3,7 @@
 
 use tracing::{Level, Span, field::Empty, level_filters::LevelFilter};
 
-use crate::{Refusal, RefusalCode};
+use crate::Refusal;
 
 /// The span around one request or job, and how it was answered.
 #[derive(Clone)]
@@ -33,13 +33,6 @@ impl Trace {
         let code = refusal.code().as_str();
         if let Some(cause) = refusal.cause() {
             tracing::error!(parent: &self.0, code, cause = format!("{cause:#}"), "refused");
-        } else if refusal.code() == RefusalCode::CallerMismatch {
-            tracing::warn!(
-                parent: &self.0,
-                code,
-                "a key came back from another caller, or with other credentials; \
-                 if tokens refresh between retries and the route has none, declare `caller`"
-            );
         }
         self.answered(code);
     }

@@ -78,7 +78,7 @@ pub const OPTIONS: &[Declared] = &[
     option("formerly", Kind::Text, "\"POST /old/{id}\"").means("",
         "The method and pattern that a renamed route had. It keeps that route's records."),
     option("fingerprint", Kind::Value, "body.amount").means("the whole request",
-        "Compare only this value, and not the path, query or body. `()` compares nothing."),
+        "Compare this value in place of the query and the body. The path's parameters still count."),
     option("business_key", Kind::Value, "body.invoice").means("",
         "Catches the same work when it is sent under a new key."),
     option("business_ttl_seconds", time("business_ttl", SECOND), "3600")
@@ -93,6 +93,9 @@ pub const OPTIONS: &[Declared] = &[
         "After a crash, a panic or a 5xx that is not stored: run again, or hold the key."),
     option("recover", Kind::Function, "ask_provider").means("",
         "A function, or a call to one, that finds out what became of an unknown outcome."),
+    option("max_hold_hours", time("max_hold", HOUR), "72").means("no limit",
+        "How long a held key waits to be settled, and at least the TTL. After that a retry runs."),
+    option("max_hold_days", time("max_hold", DAY), "30"),
     option("wait_ms", Kind::Time { field: "wait", millis: 1, least: 0 }, "5000").means("5000",
         "How long a duplicate waits for the first response, before it gets 409."),
     option("lease_seconds", time("lease", SECOND), "20").means("20",

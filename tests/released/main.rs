@@ -68,7 +68,7 @@ async fn write(place: &Place, client: &Client, idempotency: &Idempotency) -> Vec
 }
 
 async fn dump(place: &Place) -> Value {
-    let (Place::Redis(redis) | Place::AspNet(redis)) = place else {
+    let (Place::Redis(redis) | Place::Encrypted(redis) | Place::AspNet(redis)) = place else {
         let Place::Postgres(postgres) = place else { unreachable!() };
         let rows = "SELECT json_agg(it ORDER BY name)::text FROM (
             SELECT name, token, sequence, encode(record, 'hex') AS record,
@@ -157,7 +157,24 @@ async fn a_renamed_route_shares_its_records_with_the_releases_old_one() {
     }
 }
 
-/// The release does not see a lease that is renewed beside an open transaction, and takes over.
+#[tokio::test]
+async fn the_release_takes_the_same_branch_and_keeps_the_checks_that_it_does_not_know() {
+    for place in Place::each().await {
+        let (old, new) =
+            (released(&place).await, Server::start(place.idempotency().await, routes::all));
+        let call =
+            |client: &Client, path, user| client.post(path).key(&guid(1)).header("Cookie", user);
+        let failing =
+            call(&new, "/checkout/1", "user=a").header("fails", "ship").header("fails", "refund");
+        failing.send().await.is("502");
+        let first = call(&old.client, "/checkout/1", "user=a").send().await.is("200");
+        assert_eq!(first.text(), "refund");
+        call(&new, "/checkout/1", "user=a").send().await.replays(&first);
+        call(&new, "/checkout/1", "user=b").send().await.is("422 caller-mismatch");
+        call(&new, "/checkout/2", "user=a").send().await.is("422 request-mismatch");
+    }
+}
+
 #[tokio::test]
 async fn a_long_transaction_commits_once_whichever_version_gets_the_retry() {
     let postgres = Postgres::start().await;

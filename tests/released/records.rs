@@ -13,6 +13,7 @@ const ENDS: [&str; 6] = ["finished", "compressed", "unavailable", "unknown", "re
 
 pub enum Place {
     Redis(Redis),
+    Encrypted(Redis),
     AspNet(Redis),
     Postgres(Postgres),
 }
@@ -53,15 +54,21 @@ impl Case {
 }
 
 impl Place {
-    pub async fn each() -> [Self; 3] {
-        let (redis, aspnet, postgres) =
-            tokio::join!(Redis::start(), Redis::start(), Postgres::start());
-        [Self::Redis(redis), Self::AspNet(aspnet), Self::Postgres(postgres)]
+    pub async fn each() -> [Self; 4] {
+        let (redis, encrypted, aspnet, postgres) =
+            tokio::join!(Redis::start(), Redis::start(), Redis::start(), Postgres::start());
+        [
+            Self::Redis(redis),
+            Self::Encrypted(encrypted),
+            Self::AspNet(aspnet),
+            Self::Postgres(postgres),
+        ]
     }
 
     pub fn name_and_url(&self) -> (&'static str, String) {
         match self {
             Self::Redis(redis) => ("redis", redis.url()),
+            Self::Encrypted(redis) => ("encrypted", redis.url()),
             Self::AspNet(redis) => ("aspnet", redis.url()),
             Self::Postgres(postgres) => ("postgres", postgres.url()),
         }
@@ -70,6 +77,9 @@ impl Place {
     pub async fn idempotency(&self) -> Idempotency {
         let idempotency = match self {
             Self::AspNet(redis) => Idempotency::new(AspNetRedisStore::new(redis.store())),
+            Self::Encrypted(redis) => {
+                redis.idempotency().encrypt_with(super::routes::KEYS.parse().unwrap())
+            }
             _ => Idempotency::connect(self.name_and_url().1).await.unwrap(),
         };
         idempotency.lease_seconds(3600)
@@ -87,7 +97,7 @@ impl Place {
         for row in rows.as_array().unwrap() {
             let (name, left) = (row["name"].as_str().unwrap(), row["left"].to_string());
             match self {
-                Self::Redis(redis) => {
+                Self::Redis(redis) | Self::Encrypted(redis) => {
                     redis.set(name, &hex::decode(row["record"].as_str().unwrap()).unwrap()).await;
                     redis.query::<()>(&["PEXPIRE", name, &left]).await;
                 }

@@ -1,8 +1,10 @@
 //! A service in the latest release's API, which leaves records in every state.
 //! It is built against that release, and against this tree.
 
-use actix_web::{HttpRequest, HttpResponse, Result, post, web};
+use actix_web::{HttpRequest, HttpResponse, Result, error::ErrorBadGateway, post, web};
 use idempotent_actix::{Attempt, Transaction, idempotent};
+
+pub const KEYS: &str = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
 
 /// Each run answers with the `run` header, the first run's step and its derived key. It ends as
 /// the `end` header says.
@@ -12,7 +14,7 @@ async fn work(attempt: Attempt, request: HttpRequest) -> Result<HttpResponse> {
     let (mut response, padding) = match header("end") {
         "running" => std::future::pending().await,
         "unknown" => (HttpResponse::BadGateway(), 0),
-        "released" => (HttpResponse::PaymentRequired(), 0),
+        "released" => (HttpResponse::TooManyRequests(), 0),
         "compressed" => (HttpResponse::Created(), 2000),
         "unavailable" => (HttpResponse::Created(), 20_000),
         _ => (HttpResponse::Created(), 0),
@@ -49,6 +51,21 @@ async fn invoice(
     work(attempt, request).await
 }
 
+/// Ships, or else refunds. Each step fails if the `fails` header names it.
+#[post("/checkout/{account}")]
+#[idempotent(fingerprint = ())]
+async fn checkout(attempt: Attempt, request: HttpRequest) -> Result<&'static str> {
+    let step = async |name: &'static str| {
+        let fails = request.headers().get_all("fails").any(|it| it == name);
+        let work = async { if fails { Err(ErrorBadGateway(name)) } else { Ok(()) } };
+        attempt.step(name, work).await.map(|()| name)
+    };
+    match step("ship").await {
+        Err(_) => step("refund").await,
+        shipped => shipped,
+    }
+}
+
 /// Adds a credit, and takes the milliseconds in its `ms` header to commit it.
 #[post("/credit")]
 #[idempotent(lease_seconds = 1, wait_ms = 30_000)]
@@ -61,5 +78,5 @@ async fn credit(mut transaction: Transaction, request: HttpRequest) -> Result<&'
 }
 
 pub fn all(app: &mut web::ServiceConfig) {
-    app.service((hold, rerun, invoice, credit));
+    app.service((hold, rerun, invoice, checkout, credit));
 }

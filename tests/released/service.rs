@@ -10,6 +10,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let url = std::env::var("URL")?;
     let idempotency = match std::env::var("STORE")?.as_str() {
         "redis" => Idempotency::redis(url)?,
+        "encrypted" => Idempotency::redis(url)?.encrypt_with(routes::KEYS.parse()?),
         "aspnet" => Idempotency::new(AspNetRedisStore::from_url(&url)?),
         _ => {
             let store = PostgresStore::new(PgPool::connect(&url).await?);

@@ -71,6 +71,8 @@ impl Work for Handler<'_> {
         history.lock().end(run, end);
         match handled {
             Ok(End::Succeeded) => Ending::Succeeded,
+            // After a step, any other 4xx is stored, as a success is.
+            Ok(End::Declined) if self.service.world.plan.steps => Ending::Deferred,
             Ok(End::Declined) => Ending::Declined,
             Ok(End::Unknown) => Ending::Failed,
             Err(_) => Ending::Interrupted,
@@ -121,14 +123,12 @@ impl Service {
 
     async fn answer(&self, ask: Ask, asker: Asker) -> Result<Reply, Refusal> {
         let history = &self.world.history;
+        let (key, body) =
+            (Key::from_value(&ask.key)?.unwrap(), Fingerprint::of_value(&(ask.variant & 1))?);
         let request = Request {
-            operation: ask.work.into(),
-            caller: Caller::default(),
-            key: Key::from_value(&ask.key)?.unwrap(),
-            fingerprint: Fingerprint::of_value(&(ask.variant & 1))?,
             credentials: Some(Fingerprint::of_value(&(ask.variant & 2))?),
             business_key: self.world.plan.business_keys.then_some([7; 32]),
-            handler: None,
+            ..Request::new(ask.work.into(), Caller::default(), key, body)
         };
         let (identity, trace) = (self.engine.identify(request), Trace::start());
         let mut handler = Handler { service: self, asker, outcome: None };

@@ -39,7 +39,7 @@ async fn logs_have_outcomes_causes_and_advice_but_nothing_that_a_client_sent() {
     for outcome in outcomes.split(' ') {
         assert!(text.contains(&format!("outcome=\"{outcome}\"")), "{outcome}: {text}");
     }
-    for fact in ["operation=\"POST /orders\"", "record=idem:", "declare `caller`", "TestStore"] {
+    for fact in ["operation=\"POST /orders\"", "record=idem:", "or `caller`", "TestStore"] {
         assert!(text.contains(fact), "{fact}: {text}");
     }
 }
@@ -76,26 +76,6 @@ async fn the_log_names_the_fix_for_a_missing_idempotency() {
     let request = TestRequest::post().uri("/orders").insert_header(("Idempotency-Key", "k"));
     assert_eq!(call_service(&app, request.to_request()).await.status(), 500);
     assert!(logs.text().contains(".app_data(idempotency.clone())"), "{}", logs.text());
-}
-
-#[actix_web::test]
-async fn a_route_whose_users_have_only_cookies_is_warned_of_once() {
-    for (idempotency, credentials, warnings) in [
-        (Idempotency::memory(), "Accept", 1),
-        (Idempotency::memory(), "Authorization", 0),
-        (Idempotency::memory().caller(|_| ()), "Accept", 0),
-    ] {
-        let (logs, app) = (Logs::capture(), App::new().app_data(Runs::default()));
-        let app = init_service(app.app_data(idempotency).configure(basic_routes)).await;
-        for key in ["a", "b"] {
-            let request =
-                TestRequest::post().uri("/orders").insert_header(("Idempotency-Key", key));
-            let request =
-                request.insert_header(("Cookie", "a=1")).insert_header((credentials, "x"));
-            assert_eq!(call_service(&app, request.to_request()).await.status(), 201);
-        }
-        assert_eq!(logs.text().matches("has no `caller`").count(), warnings);
-    }
 }
 
 #[tokio::test]
@@ -165,7 +145,7 @@ async fn a_request_made_from_the_openapi_document_works_and_its_refusals_match()
     let responses = operation["responses"].as_object().unwrap();
     assert_eq!(
         Vec::from_iter(responses.keys()),
-        ["200", "400", "409", "410", "413", "422", "500", "503"]
+        ["200", "400", "409", "410", "413", "422", "424", "500", "503"]
     );
     assert!(responses["503"]["headers"]["Retry-After"].is_object());
     let problem = service.client.post("/api/tickets").send().await.json();

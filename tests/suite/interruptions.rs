@@ -107,7 +107,7 @@ async fn claims_that_time_out_are_taken_back_a_few_at_a_time_and_once_a_record()
 }
 
 #[tokio::test]
-async fn pollys_three_retries_outlast_a_failover_and_fit_its_total_timeout() {
+async fn pollys_three_retries_fit_its_total_timeout() {
     let store = Faulty::default();
     let server = Server::start(Idempotency::new(store.clone()), basic_routes);
     store.inner.fail_next_call();

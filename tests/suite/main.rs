@@ -2,17 +2,20 @@
 
 mod aspnet;
 mod bodies;
+mod branches;
 mod business_keys;
 mod chaos;
 mod clients_leaving;
 mod composing;
 mod connecting;
+mod credentials;
 mod dashboard;
 mod deploys;
 mod encryption;
 mod examples;
 mod filter;
 mod fitting_in;
+mod holds;
 mod interruptions;
 mod jobs;
 mod memcached;
@@ -20,6 +23,7 @@ mod operating;
 mod outcomes;
 mod overload;
 mod own_stores;
+mod path_parameters;
 mod pgbouncer;
 mod postgres;
 mod postgres_setups;

@@ -110,7 +110,7 @@ async fn unfinished_work_is_listed_and_settled(idempotency: &Idempotency) {
     let [rerunning, held, recovers, running] = &entries[..] else { unreachable!() };
     assert_eq!((held.attempt(), held.last_step()), (1, Some("reserve")));
     assert!((start..SystemTime::now()).contains(&held.started_at().unwrap()));
-    assert_eq!(held.expires_at().duration_since(start).unwrap().as_secs() / 600, 24 * 6);
+    assert_eq!(held.expires_at().duration_since(start).unwrap().as_secs() / 86_400, 3650);
     assert_eq!(json!(held.derived_key("charge")), failed[0]);
     assert_eq!(json!(recovers.derived_key("charge")), recovering[0]);
     assert_eq!(rerunning.derived_key("charge"), None);

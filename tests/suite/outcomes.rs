@@ -116,21 +116,6 @@ async fn a_handler_knows_its_history_and_keeps_its_derived_keys() {
 }
 
 #[tokio::test]
-async fn a_held_key_stays_for_a_day_or_its_ttl() {
-    for (ttl_hours, held_hours) in [(1, 24), (48, 48)] {
-        let store = TestStore::new();
-        let server =
-            serve(Idempotency::new(store.clone()).on_unknown(OnUnknown::Hold).ttl_hours(ttl_hours));
-        store.abandon_next_attempt();
-        send(&server, "k", "200").await.is("200");
-        store.advance(HOUR * (held_hours - 1));
-        send(&server, "k", "200").await.is("409 outcome-unknown");
-        store.advance(HOUR);
-        send(&server, "k", "200").await.is("200");
-    }
-}
-
-#[tokio::test]
 async fn the_stricter_of_two_versions_wins() {
     let store = TestStore::new();
     let lenient = serve(Idempotency::new(store.clone()));

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use actix_web::{HttpResponse, Result, http::StatusCode, post, web};
+use actix_web::{App, HttpResponse, Result, http::StatusCode, post, test, web};
 use futures::future::join_all;
 use idempotent_actix::{
-    Attempt, Idempotency, OnStoreError, PostgresStore, Transaction, idempotent,
+    Attempt, Idempotency, OnStoreError, OnUnknown, PostgresStore, Transaction, idempotent,
 };
 use idempotent_core::{Engine, Job, Outcome};
 use idempotent_tests::{
     app::{Runs, Server},
+    logs::Logs,
     new_key,
     postgres::Postgres,
     proxy::Proxy,
@@ -78,8 +79,8 @@ async fn whatever_the_first_attempt_does_the_writes_commit_once() {
         ("422", "422"),
         ("500", "500"),
         ("panic", "500"),
-        ("swallowed", "503 store-unavailable"),
-        ("deferred", "503 store-unavailable"),
+        ("swallowed", "500 not-configured"),
+        ("deferred", "500 not-configured"),
         ("step", "500 not-configured"),
     ] {
         let server = serve(&Idempotency::new(postgres.store(4).await));
@@ -91,6 +92,26 @@ async fn whatever_the_first_attempt_does_the_writes_commit_once() {
         }
         server.keyed(&path, first).await.replays(&reply);
         assert_eq!(credits(&pool, first).await, 1, "{first}");
+    }
+}
+
+#[actix_web::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
+async fn the_handlers_own_sql_is_blamed_for_a_rollback_which_holds_no_key() {
+    let (_postgres, pool, idempotency) = start(4).await;
+    let idempotency = idempotency.on_unknown(OnUnknown::Hold);
+    for first in ["swallowed", "deferred"] {
+        let (logs, app) = (Logs::capture(), App::new().app_data(Runs::default()));
+        let app = test::init_service(app.app_data(idempotency.clone()).service(credit)).await;
+        for status in [500, 201] {
+            let request = test::TestRequest::post().uri(&format!("/credit/{first}"));
+            let request = request.insert_header(("Idempotency-Key", first)).to_request();
+            let response = test::call_service(&app, request).await;
+            assert_eq!(response.status(), status, "{first}");
+            assert!(!response.headers().contains_key("Retry-After"));
+        }
+        assert!(logs.text().contains("the handler's SQL"), "{}", logs.text());
+        assert_eq!(credits(&pool, first).await, 1);
     }
 }
 

@@ -90,7 +90,7 @@ async fn a_key_runs_again_once_its_ttl_has_passed(store: &str) {
 async fn a_handler_four_times_as_long_as_its_lease_runs_once(store: &str) {
     let (ledger, one, other) = two_services(store).await;
     let clients = [&one.client, &other.client];
-    let replies = join_all((0..50).map(|n| clients[n % 2].keyed("/rerun/8000", "k"))).await;
+    let replies = join_all((0..50).map(|n| clients[n % 2].keyed("/rerun?8000", "k"))).await;
     assert!(replies.iter().all(|reply| reply.status == 201 && reply.body == replies[0].body));
     assert_eq!(ledger.count("k"), 1);
 }
@@ -100,14 +100,14 @@ async fn a_frozen_owner_cannot_overwrite_the_new_owners_result(store: &str) {
     let take_over = async {
         ledger.reaches("k", 1).await;
         frozen.process.signal("STOP");
-        let second = other.client.keyed("/rerun/0", "k").await.is("201");
+        let second = other.client.keyed("/rerun?0", "k").await.is("201");
         frozen.process.signal("CONT");
         second
     };
-    let (first, second) = tokio::join!(frozen.client.keyed("/rerun/1500", "k"), take_over);
+    let (first, second) = tokio::join!(frozen.client.keyed("/rerun?1500", "k"), take_over);
     assert_ne!(first.is("201").body, second.body);
     for service in [&frozen, &other] {
-        service.client.keyed("/rerun/0", "k").await.replays(&second);
+        service.client.keyed("/rerun?0", "k").await.replays(&second);
     }
 }
 
@@ -126,12 +126,12 @@ async fn under_hold_a_frozen_owner_is_not_replaced_and_its_late_save_counts(stor
 async fn after_sigkill_a_key_reruns_or_is_held(store: &str) {
     let (ledger, mut killed, other) = two_services(store).await;
     let mut connections = Vec::new();
-    for (path, key) in [("/rerun/60000", "rerun"), ("/hold/60000", "hold")] {
+    for (path, key) in [("/rerun?60000", "rerun"), ("/hold/60000", "hold")] {
         connections.push(killed.client.raw(path, key, "Content-Length: 0\r\n").await.unwrap());
         ledger.reaches(key, 1).await;
     }
     killed.process.kill();
-    other.client.keyed("/rerun/0", "rerun").await.is("201");
+    other.client.keyed("/rerun?0", "rerun").await.is("201");
     other.client.keyed("/hold/60000", "hold").await.is("409 outcome-unknown");
     assert_eq!((ledger.count("rerun"), ledger.count("hold")), (2, 1));
 }

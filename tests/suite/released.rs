@@ -13,7 +13,13 @@ use serde_json::Value;
 
 use crate::operating::listed;
 
-const RELEASES: [&str; 1] = ["e47ca34"];
+const RELEASES: [&str; 2] = ["e47ca34", "20aea97"];
+
+/// The first release had no encryption.
+async fn places_of(release: &str) -> impl Iterator<Item = Place> {
+    let encrypts = release != "e47ca34";
+    Place::each().await.into_iter().filter(move |it| encrypts || !matches!(it, Place::Encrypted(_)))
+}
 
 async fn load(release: &str, place: &Place) -> (Idempotency, Server, Value) {
     let file = format!("fixtures/{release}/{}.json", place.name_and_url().0);
@@ -27,7 +33,7 @@ async fn load(release: &str, place: &Place) -> (Idempotency, Server, Value) {
 #[ignore = "needs Redis and PostgreSQL: use tests/run"]
 async fn records_in_each_state_open_on_each_store() {
     for release in RELEASES {
-        for place in Place::each().await {
+        for place in places_of(release).await {
             let (_, server, firsts) = load(release, &place).await;
             for (at, case) in place.cases().iter().enumerate() {
                 case.check(&server, &firsts[at]).await;
@@ -40,7 +46,7 @@ async fn records_in_each_state_open_on_each_store() {
 #[ignore = "needs Redis and PostgreSQL: use tests/run"]
 async fn records_without_an_origin_are_listed_by_name_and_can_be_settled() {
     let receipt = || HttpResponse::Ok().body("receipt");
-    for place in Place::each().await {
+    for place in places_of("e47ca34").await {
         let (idempotency, server, _) = load("e47ca34", &place).await;
         let (mut resolved, mut linked) = (0, 0);
         for entry in listed(&idempotency).await {

@@ -37,7 +37,12 @@ async fn many(path: web::Path<(usize, usize, usize)>, attempt: Attempt) -> Resul
 
 #[tokio::test]
 async fn a_retry_skips_finished_steps_after_a_failure() {
-    for (status, state) in [("402", KeyState::Failed), ("502", KeyState::Unknown)] {
+    for (status, state) in [
+        ("408", KeyState::Failed),
+        ("425", KeyState::Failed),
+        ("429", KeyState::Failed),
+        ("502", KeyState::Unknown),
+    ] {
         let idempotency = Idempotency::memory();
         let server = Server::start(idempotency.clone(), |app| _ = app.service(book));
         server.post("/book").key("k").header("fail", status).send().await.is(status);

@@ -151,8 +151,9 @@ pub struct Raw(pub TcpStream);
 
 impl Raw {
     pub async fn head(&mut self, path: &str, key: &str, headers: &str) -> std::io::Result<()> {
+        let host = self.0.peer_addr()?;
         let head = format!(
-            "POST {path} HTTP/1.1\r\nHost: test\r\nIdempotency-Key: {key}\r\n{headers}\r\n"
+            "POST {path} HTTP/1.1\r\nHost: {host}\r\nIdempotency-Key: {key}\r\n{headers}\r\n"
         );
         self.0.write_all(head.as_bytes()).await
     }

@@ -4,7 +4,7 @@
 use std::{env, fs::File, io::Write, net::TcpListener, time::Duration};
 
 use actix_web::{
-    App, HttpResponse, HttpServer, Result,
+    App, HttpRequest, HttpResponse, HttpServer, Result,
     body::BoxBody,
     dev::{ServiceRequest, ServiceResponse},
     middleware::{Next, from_fn},
@@ -29,10 +29,11 @@ async fn hold(attempt: Attempt, ledger: web::Data<File>, ms: web::Path<u64>) -> 
     charge(&attempt, &ledger, *ms).await
 }
 
-#[post("/rerun/{ms}")]
+/// Its time is its query, so that a retry may be quicker.
+#[post("/rerun")]
 #[idempotent(fingerprint = ())]
-async fn rerun(attempt: Attempt, ledger: web::Data<File>, ms: web::Path<u64>) -> HttpResponse {
-    charge(&attempt, &ledger, *ms).await
+async fn rerun(attempt: Attempt, ledger: web::Data<File>, request: HttpRequest) -> HttpResponse {
+    charge(&attempt, &ledger, request.query_string().parse().expect("milliseconds")).await
 }
 
 #[post("/brief/{ms}")]

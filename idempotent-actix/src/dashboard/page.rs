@@ -141,7 +141,8 @@ impl From<SystemTime> for Time {
                 seconds @ ..90 => format!("{seconds} s"),
                 seconds @ ..5400 => format!("{} min", (seconds + 30) / 60),
                 seconds @ ..172_800 => format!("{} h", (seconds + 1800) / 3600),
-                seconds => format!("{} days", seconds / 86_400),
+                seconds @ ..63_072_000 => format!("{} days", seconds / 86_400),
+                seconds => format!("{} years", (seconds + 15_768_000) / 31_536_000),
             };
         let exact = jiff::Timestamp::try_from(time).map(|it| it.strftime("%F %T UTC").to_string());
         let relative = if past.is_ok() { format!("{span} ago") } else { format!("in {span}") };

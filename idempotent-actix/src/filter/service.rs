@@ -192,6 +192,14 @@ where
 {
     const IS_BEFORE_EXTRACTORS: bool = true;
 
+    fn request(&self) -> Option<&HttpRequest> {
+        match &self.at {
+            At::Waiting(request) => Some(request.request()),
+            At::Answered(request) => Some(request),
+            At::Inside | At::Failed(_) => None,
+        }
+    }
+
     async fn recover(&mut self) -> Recovery {
         match (&self.inner.settings.recover, &self.at) {
             (Some(recover), At::Waiting(request)) => recover(request.request().clone()).await,

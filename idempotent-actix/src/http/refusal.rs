@@ -71,6 +71,11 @@ impl Refusal {
         self
     }
 
+    /// Whether a handler that passes it on was cut short. A failed step is part of its work.
+    pub(crate) fn interrupts(&self) -> bool {
+        self.code() != RefusalCode::StepFailed
+    }
+
     pub(crate) fn is_rendered(&self) -> bool {
         self.rendered.is_some()
     }

@@ -247,7 +247,7 @@ impl<'a> Admin<'a> {
     async fn erase_one(self, listing: &Listing, id: RecordId) -> Result<bool, StoreError> {
         let Some((id, stored)) = self.read(Some(id)).await? else { return Ok(false) };
         let old = &stored.record;
-        let marked = old.caller_mark.zip(old.checks.map(|checks| checks.fingerprint));
+        let marked = old.marks.caller.zip(old.checks.map(|checks| checks.fingerprint));
         let Some(response) = old.response().filter(|_| listing.is_callers(marked)) else {
             return Ok(false);
         };

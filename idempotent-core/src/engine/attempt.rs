@@ -16,7 +16,7 @@ use crate::{Disposition, Refusal, RefusalCode};
 #[derive(Clone)]
 pub struct Attempt(pub(super) Arc<Lease>);
 
-/// A step under way. However it is left, it can be called again unless it is done.
+/// A step under way. However it is left, its attempt learns of it.
 struct Visit<'a> {
     lease: &'a Lease,
     name: &'a str,
@@ -25,12 +25,7 @@ struct Visit<'a> {
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        let stage = match self.stage {
-            Stage::Running => None,
-            Stage::Saving | Stage::Unconfirmed => Some(Stage::Unconfirmed),
-            Stage::Done => Some(Stage::Done),
-        };
-        self.lease.progress.lock().steps.set(self.name, stage);
+        self.lease.progress.lock().steps.leave(self.name, self.stage);
     }
 }
 
@@ -59,7 +54,7 @@ impl Attempt {
     /// business key it follows that key. A request without a key gets one that no other has.
     pub fn derived_key(&self, label: &str) -> String {
         let derived = match self.0.identity.as_ref().map(|it| it.authority()) {
-            Some(target) => target.id.derive(label, &target.checks),
+            Some(target) => target.id.derive(label, &self.0.checks().unwrap_or(target.checks)),
             None => {
                 let seed = *self.0.progress.lock().seed.get_or_insert_with(Uuid::new_v4);
                 let hash = blake3::hash(&[seed.as_bytes(), label.as_bytes()].concat());
@@ -77,7 +72,12 @@ impl Attempt {
     }
 
     /// Runs `work` and saves its result, unless an earlier attempt did: then returns that result
-    /// and does not poll `work`. A step that fails or is dropped is not saved.
+    /// and does not poll `work`.
+    ///
+    /// A step that fails runs again in the next attempt, unless the work went on to another step,
+    /// such as a refund. Then it gives `step-failed` in every later attempt, so that the work takes
+    /// the same branch. One that is dropped in flight counts as failed, and makes the outcome
+    /// unknown unless the work succeeds.
     ///
     /// A crash between the work and its save runs the step again, so give a provider a
     /// [`derived_key`](Self::derived_key). An attempt has at most 64 steps, with names of at most
@@ -100,7 +100,12 @@ impl Attempt {
         let value = match saved {
             Some(json) => results::read(&json)?,
             None => {
-                let value = work.await?;
+                if self.0.progress.lock().steps.has_unsaved_failure {
+                    self.0.confirm("step").await?;
+                    self.0.progress.lock().steps.has_unsaved_failure = false;
+                }
+                visit.stage = Stage::Running;
+                let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
                 self.keep_result(name, &value)?;
                 visit.stage = Stage::Saving;
@@ -124,7 +129,7 @@ impl Attempt {
         if progress.transaction.has_begun() {
             return Err(Refusal::not_configured("run every step before the transaction begins"));
         }
-        let (stage, saved) = progress.steps.enter(name, &progress.standing.steps)?;
+        let (stage, saved) = progress.steps.enter(name, &mut progress.standing.steps)?;
         Ok((Visit { lease: &self.0, name, stage }, saved))
     }
 

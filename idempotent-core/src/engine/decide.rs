@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use crate::{
     Disposition, RefusalCode,
-    policy::{self, Policy},
+    policy::{DAY, Policy},
     record::{Holder, Origin, Record, Response, Revision, State, Step},
-    request::{Identity, Target, id::caller_mark},
+    request::{Identity, Target},
     store::Stored,
 };
 
@@ -35,7 +35,7 @@ pub(super) enum Verdict {
 #[inline]
 pub(super) fn on_found(target: &Target, policy: &Policy, holds: bool, found: &Stored) -> Verdict {
     let record = &found.record;
-    if let Some(code) = mismatch(target, record) {
+    if let Some(code) = mismatch(target, record).filter(|_| binds(target, record)) {
         return Verdict::Refuse(code);
     }
     // `recover` can settle an unknown outcome, and so can the business record.
@@ -52,15 +52,29 @@ pub(super) fn on_found(target: &Target, policy: &Policy, holds: bool, found: &St
     }
 }
 
-#[inline]
 fn mismatch(target: &Target, record: &Record) -> Option<RefusalCode> {
-    let checks = record.checks.filter(|_| !record.is_vacant())?;
-    let is_other_work = checks.fingerprint != target.checks.fingerprint;
-    match is_other_work {
-        _ if checks.credentials != target.checks.credentials => Some(RefusalCode::CallerMismatch),
-        true => Some(other_work(target)),
-        false => None,
+    let (checks, own, found) = (record.checks?, target.marks, record.marks);
+    let is_other_caller = match own.credentials.zip(found.credentials) {
+        Some((own, found)) => own != found,
+        None => checks.credentials != target.checks.credentials,
+    };
+    // Routes that share an operation may have other parameters, which cannot be compared.
+    let is_other_path = own.parameters.zip(found.parameters);
+    let is_other_path =
+        is_other_path.is_some_and(|(own, found)| own[..2] == found[..2] && own != found);
+    if is_other_caller {
+        return Some(RefusalCode::CallerMismatch);
     }
+    (is_other_path || checks.fingerprint != target.checks.fingerprint).then(|| other_work(target))
+}
+
+/// Whether the record bears on this request. One that was given up with nothing done keeps its
+/// failed steps for its own retries, and is free for any other request.
+fn binds(target: &Target, record: &Record) -> bool {
+    let did_nothing = record.state == State::Released
+        && !record.follows_unknown
+        && record.finished_steps().next().is_none();
+    !(record.is_vacant() || did_nothing && mismatch(target, record).is_some())
 }
 
 pub(super) fn other_work(target: &Target) -> RefusalCode {
@@ -75,7 +89,8 @@ pub(super) fn other_work(target: &Target) -> RefusalCode {
 /// and its second the headers, which must differ too for a guard to have chosen.
 #[inline]
 pub(super) fn other_handler(target: &Target, record: &Record) -> Option<[u8; 6]> {
-    let (own, other) = target.handler.zip(record.handler_mark).filter(|_| !record.is_vacant())?;
+    let (own, other) =
+        target.marks.handler.zip(record.marks.handler).filter(|_| !record.is_vacant())?;
     (own[..3] != other[..3] && own[3..] != other[3..]).then_some(other)
 }
 
@@ -96,14 +111,16 @@ pub(super) fn claim(
     bid: Bid,
     previous: Option<&Stored>,
 ) -> Record {
-    let Target { id, checks, handler, business_key } = target;
+    let Target { checks, marks, business_key, .. } = target;
     let revision = Revision { token: bid.token, sequence: 0 };
     let mut record = Record::new(revision, Some(*checks), State::Running);
     let mut started = bid.unix_millis;
     record.hold = bid.holds;
-    if let Some(previous) = previous.filter(|it| !it.record.is_vacant()) {
+    if let Some(previous) = previous.filter(|it| binds(target, &it.record)) {
         let (old, is_unknown) = (&previous.record, previous.is_unknown());
         let is_in_doubt = is_unknown && !defers_to_business(target, policy, previous);
+        // Derived keys rest on the first attempt's login, even if a retry may bring another.
+        record.checks = old.checks.or(record.checks);
         record.attempt = old.attempt.saturating_add(1);
         record.steps.clone_from(&old.steps);
         record.later = old.lasting_fields();
@@ -112,12 +129,20 @@ pub(super) fn claim(
         started = old.origin.as_ref().map_or(started, |origin| origin.started);
     }
     record.business_key.clone_from(business_key);
-    record.handler_mark = *handler;
-    record.caller_mark = (!id.caller().is_empty())
-        .then(|| caller_mark(id.prefix(), id.caller(), &checks.fingerprint));
-    record.retention = policy::retention(ttl(target, policy), record.hold);
-    record.origin = Some(origin(identity, started, record.hold));
+    record.marks = *marks;
+    retain(&mut record, target, policy);
+    record.origin = Some(origin(identity, target, &record, started));
     record
+}
+
+/// Sets how long an unfinished record is kept once its lease is over.
+fn retain(record: &mut Record, target: &Target, policy: &Policy) {
+    let ttl = ttl(target, policy);
+    (record.retention, record.settled_for) = match record.state {
+        _ if !record.hold => (ttl, None),
+        State::Released => (ttl.max(DAY), None),
+        _ => (ttl.max(policy.max_hold), Some(ttl.max(DAY))),
+    };
 }
 
 /// Whether the business record alone can say what became of this unfinished attempt.
@@ -133,12 +158,13 @@ fn defers_to_business(target: &Target, policy: &Policy, previous: &Stored) -> bo
 
 /// Only a record that may have to wait for a person says whose it is.
 #[inline]
-fn origin(identity: &Identity, started: u64, holds: bool) -> Origin {
-    let id = &identity.key.id;
+fn origin(identity: &Identity, target: &Target, record: &Record, started: u64) -> Origin {
+    let (id, holds) = (&identity.key.id, record.hold);
+    let checks = record.checks.filter(|_| target.business_key.is_none());
     let holder = holds.then(|| Holder {
         caller: id.caller_json().into(),
         key: id.key().unwrap_or_default().into(),
-        checks: identity.authority().checks,
+        checks: checks.unwrap_or(identity.authority().checks),
     });
     let business = identity.business.as_ref().map(|business| {
         let mut digest = *business.id.digest();
@@ -151,8 +177,10 @@ fn origin(identity: &Identity, started: u64, holds: bool) -> Origin {
 
 /// `found`, as a held record. Its revision stays, so that its owner's late save still lands.
 pub(super) fn held(identity: &Identity, target: &Target, policy: &Policy, found: Record) -> Record {
-    let origin = found.origin.as_ref().map(|old| origin(identity, old.started, true));
-    Record { hold: true, retention: policy::retention(ttl(target, policy), true), origin, ..found }
+    let mut held = Record { hold: true, ..found };
+    retain(&mut held, target, policy);
+    held.origin = held.origin.as_ref().map(|old| origin(identity, target, &held, old.started));
+    held
 }
 
 /// What a request may do once it has claimed its records.
@@ -197,8 +225,10 @@ pub(super) fn doubt(claim: &Record, previous: Option<&Stored>) -> Doubt {
 pub enum Ending {
     /// A 2xx, a 3xx other than 307 and 308, or a job's `Ok`.
     Succeeded,
-    /// A 4xx, 307 or 308: it says that nothing was done.
+    /// A 4xx: it says that nothing was done, or that it was undone.
     Declined,
+    /// A 307, 308, 408, 425 or 429: it asks for the same request again.
+    Deferred,
     /// A 5xx.
     Failed,
     /// A job's `Err`, which cannot be stored.
@@ -226,20 +256,43 @@ pub(super) enum Fate {
     Hold,
 }
 
+/// What an attempt's steps say about its work.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Trail {
+    #[default]
+    Empty,
+    /// It got past a saved step, whose effect the work may since have undone.
+    Saved,
+    /// A step was dropped in flight, or the work stopped short of an earlier attempt's branch.
+    InDoubt,
+}
+
 /// `overruled` is what the work passed to `Attempt::overrule`.
-#[inline]
-pub(super) fn on_ending(ending: Ending, overruled: Option<Disposition>, policy: &Policy) -> Fate {
+pub(super) fn on_ending(
+    ending: Ending,
+    overruled: Option<Disposition>,
+    trail: Trail,
+    policy: &Policy,
+) -> Fate {
     use Ending::*;
     match (ending, overruled) {
         (Upgraded, _) => Fate::Free,
         (_, Some(Disposition::Hold)) | (Errored, Some(Disposition::Store)) => Fate::Hold,
         (Vanished, _) => Fate::Unknown,
-        (_, Some(Disposition::Free)) | (NeverRan, None) => Fate::Free,
         (_, Some(Disposition::Store)) | (Succeeded, None) => Fate::Store,
-        (Declined | Failed, None) if policy.remembers_errors => Fate::Store,
-        (Declined, None) => Fate::Free,
+        _ if trail == Trail::InDoubt => Fate::Unknown,
+        (_, Some(Disposition::Free)) | (NeverRan, None) => Fate::Free,
+        (Declined, None) if trail == Trail::Saved => Fate::Store,
+        (Declined | Deferred | Failed, None) if policy.remembers_errors => Fate::Store,
+        (Declined | Deferred, None) => Fate::Free,
         (Failed | Errored | Interrupted, None) => Fate::Unknown,
     }
+}
+
+/// The fate of work whose transaction is known to have rolled back at its commit.
+#[cfg(feature = "postgres")]
+pub(super) fn on_rollback(trail: Trail) -> Fate {
+    if trail == Trail::InDoubt { Fate::Unknown } else { Fate::Free }
 }
 
 /// Whether the work's transaction should commit. An error that is merely remembered may have
@@ -287,12 +340,12 @@ pub(super) fn next(
         record.hold = standing.hold;
         record.follows_unknown = standing.follows_unknown;
         record.steps.clone_from(&standing.steps);
-        record.retention = policy::retention(ttl(target, policy), record.hold);
+        retain(&mut record, target, policy);
     }
     if matches!(record.state, State::Running | State::Unknown) {
         record.origin = claim.origin.as_ref().map(|old| match record.hold == claim.hold {
             true => old.clone(),
-            false => origin(identity, old.started, record.hold),
+            false => origin(identity, target, &record, old.started),
         });
     }
     record
@@ -318,7 +371,7 @@ fn ttl(target: &Target, policy: &Policy) -> Duration {
 pub(super) fn settled(old: &Record, token: u64, result: Option<Response>) -> (Record, Duration) {
     let state = result.map_or(State::Released, State::Finished);
     let mut record = old.successor(Revision { token, sequence: 0 }, state);
-    let keep = old.retention.max(Duration::from_secs(1));
+    let keep = old.settled_for.unwrap_or(old.retention).max(Duration::from_secs(1));
     if record.response().is_none() {
         (record.steps, record.retention, record.follows_unknown) = (old.steps.clone(), keep, true);
     }

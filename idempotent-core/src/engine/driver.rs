@@ -342,7 +342,7 @@ impl<'a> Driver<'a> {
                     Box::pin(lease.confirm("recover")).await?;
                 }
                 let ending = lease.renewing(work.run(&attempt)).await;
-                (ending, decide::on_ending(ending, lease.overruled(), self.policy), Answer::Ran)
+                (ending, lease.fate(ending), Answer::Ran)
             }
         };
         let result = match fate {

@@ -88,6 +88,13 @@ impl Job {
         self
     }
 
+    /// How long a held key waits to be settled, and at least the TTL. After that a repeat runs.
+    /// Default: no limit.
+    pub fn max_hold(mut self, max_hold: Duration) -> Self {
+        self.policy.max_hold = max_hold;
+        self
+    }
+
     /// How long a repeat waits for a running attempt. Default: 5 seconds.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.policy.wait = wait;
@@ -115,15 +122,8 @@ impl Job {
 
     pub(super) fn identify(&self, scope: &Arc<Scope>) -> Result<Identity, Refusal> {
         let Self { lookup, fingerprint, business_key, .. } = self.clone();
-        let request = Request {
-            operation: lookup.operation,
-            caller: lookup.caller?,
-            key: lookup.key?,
-            fingerprint: fingerprint?,
-            credentials: None,
-            business_key: business_key?,
-            handler: None,
-        };
+        let request = Request::new(lookup.operation, lookup.caller?, lookup.key?, fingerprint?);
+        let request = Request { business_key: business_key?, ..request };
         Ok(request.identify(scope))
     }
 }

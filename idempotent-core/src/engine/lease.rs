@@ -16,7 +16,7 @@ use crate::{
     Disposition, Refusal, RefusalCode,
     policy::Policy,
     record::{Response, State},
-    request::{Identity, Target},
+    request::{Identity, Target, id::Checks},
     store::{Record, Revision, StoreError},
     telemetry,
 };
@@ -86,9 +86,14 @@ impl Lease {
         self.claims.is_some()
     }
 
-    #[inline]
-    pub fn overruled(&self) -> Option<Disposition> {
-        self.progress.lock().overruled
+    /// What derived keys rest on.
+    pub fn checks(&self) -> Option<Checks> {
+        self.claims.as_ref().and_then(|it| it.business.as_ref().unwrap_or(&it.key).checks)
+    }
+
+    pub fn fate(&self, ending: Ending) -> Fate {
+        let progress = self.progress.lock();
+        decide::on_ending(ending, progress.overruled, progress.steps.trail(), &self.policy)
     }
 
     /// Polls `work` to its end, and renews the lease meanwhile. A lost lease never cancels it.
@@ -222,8 +227,10 @@ impl<'a> Tenure<'a> {
     ) -> Result<(), Refusal> {
         result.as_ref().inspect(|result| telemetry::measure_record(result.size()));
         #[cfg(feature = "postgres")]
-        if self.lease.progress.lock().transaction.has_begun()
-            && decide::commits(ending, self.lease.overruled())
+        if let Some(overruled) = {
+            let progress = self.lease.progress.lock();
+            progress.transaction.has_begun().then_some(progress.overruled)
+        } && decide::commits(ending, overruled)
         {
             // On an error, the drop marks it unknown in the background, for a store that is down.
             return Box::pin(self.commit(fate, result)).await;
@@ -280,7 +287,12 @@ impl<'a> Tenure<'a> {
             }
             _ => None,
         };
-        if !records.call("commit", Box::pin(open.commit(save))).await? {
+        let committed = records.call("commit", Box::pin(open.commit(save))).await;
+        if committed.as_ref().is_err_and(|error| !error.may_have_landed) {
+            let fate = decide::on_rollback(lease.progress.lock().steps.trail());
+            lease.writer.pending(Purpose::Save, self.close(fate, None)).flush().await;
+        }
+        if !committed? {
             authority.inspect(|write| lost_lease(&write.id, "commit"));
             return Err(Refusal::new(RefusalCode::InProgress));
         }
@@ -294,9 +306,8 @@ impl<'a> Tenure<'a> {
 impl Drop for Tenure<'_> {
     fn drop(&mut self) {
         if !self.is_finished {
-            let Lease { writer, policy, .. } = self.lease;
-            let fate = decide::on_ending(Ending::Vanished, self.lease.overruled(), policy);
-            drop(writer.pending(Purpose::Save, self.close(fate, None)));
+            let fate = self.lease.fate(Ending::Vanished);
+            drop(self.lease.writer.pending(Purpose::Save, self.close(fate, None)));
         }
     }
 }

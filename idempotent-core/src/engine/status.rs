@@ -59,7 +59,7 @@ impl KeyStatus {
         Self {
             state,
             attempt: record.attempt,
-            last_step: record.steps.last().map(|step| step.name.clone()),
+            last_step: record.finished_steps().next_back().map(str::to_owned),
             response_status: record.response().map(Response::status),
             expires_at: now.checked_add(stored.expires_in).unwrap_or(now),
         }
@@ -139,7 +139,7 @@ impl Unfinished {
             last_step: status.last_step,
             started_at: origin.and_then(|origin| origin.started_at()),
             expires_at: status.expires_at,
-            steps: record.steps.iter().map(|step| step.name.clone()).collect(),
+            steps: record.finished_steps().map(str::to_owned).collect(),
             revision: record.revision,
             authority: authority.zip(holder.map(|holder| holder.checks)),
         })

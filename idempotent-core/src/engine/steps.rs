@@ -1,8 +1,9 @@
-//! Which steps an attempt has reached, and the limits on them.
+//! Which steps an attempt has reached, what became of each, and the limits on them.
 
 use bytes::Bytes;
 
-use crate::{Refusal, record::Step};
+use super::decide::Trail;
+use crate::{Refusal, RefusalCode, record::Step};
 
 const MAX_STEPS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
@@ -10,7 +11,10 @@ const MAX_RESULTS_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
+    /// It is reached, and its work has not begun.
+    Starting,
     Running,
+    Failed,
     /// Its work is done, and its save is on the way.
     Saving,
     /// Its work is done, and its save failed or was dropped.
@@ -19,39 +23,96 @@ pub(super) enum Stage {
 }
 
 #[derive(Default)]
-pub(super) struct Steps(Vec<(String, Stage)>);
+pub(super) struct Steps {
+    reached: Vec<(String, Stage)>,
+    /// The steps that were dropped in flight, and have not succeeded since.
+    dropped: Vec<String>,
+    /// Whether the last step that was called gave an earlier attempt's failure. That attempt went
+    /// on to another step, and this one has not.
+    is_short_of_branch: bool,
+    /// Whether a failure must be saved before another step runs.
+    pub has_unsaved_failure: bool,
+}
 
 impl Steps {
     /// Notes that a step is reached. Returns its stage, and its result if it has one.
-    pub fn enter(&mut self, name: &str, saved: &[Step]) -> Result<(Stage, Option<Bytes>), Refusal> {
-        let result = saved.iter().find(|step| step.name == name).map(|step| step.json.clone());
-        let is_full = saved.len().max(self.0.len()) >= MAX_STEPS;
-        let stage = match self.0.iter().find(|(reached, _)| reached == name) {
-            Some((_, Stage::Unconfirmed)) => Stage::Saving,
-            Some(_) => {
+    pub fn enter(
+        &mut self,
+        name: &str,
+        saved: &mut Vec<Step>,
+    ) -> Result<(Stage, Option<Bytes>), Refusal> {
+        let earlier = saved.iter().find(|step| step.name == name);
+        let is_full = saved.len().max(self.reached.len()) >= MAX_STEPS;
+        let stage = match (self.reached.iter().find(|(reached, _)| reached == name), earlier) {
+            (Some((_, Stage::Unconfirmed)), _) => Stage::Saving,
+            (Some((_, Stage::Failed)), _) => Stage::Starting,
+            (Some(_), _) => {
                 return Err(Refusal::not_configured("two steps have one name: give each its own"));
             }
-            None if result.is_some() => Stage::Done,
-            None if is_full || name.len() > MAX_NAME_BYTES => {
+            (None, Some(step)) if step.has_failed() => {
+                self.is_short_of_branch = true;
+                return Err(Refusal::new(RefusalCode::StepFailed));
+            }
+            (None, Some(_)) => Stage::Done,
+            (None, None) if is_full || name.len() > MAX_NAME_BYTES => {
                 return Err(Refusal::not_configured(
                     "use at most 64 steps, with names of 128 bytes",
                 ));
             }
-            None => Stage::Running,
+            (None, None) => Stage::Starting,
         };
+        let result = earlier.filter(|step| !step.has_failed()).map(|step| step.json.clone());
+        self.is_short_of_branch = false;
         self.set(name, Some(stage));
+        if stage == Stage::Starting {
+            self.keep_failures(saved);
+        }
         Ok((stage, result))
     }
 
-    /// With `None`, the step may be tried again.
-    pub fn set(&mut self, name: &str, stage: Option<Stage>) {
-        self.0.retain(|(reached, _)| reached != name);
-        self.0.extend(stage.map(|stage| (name.to_owned(), stage)));
+    /// The work takes another branch, so the steps that have failed must fail in every retry.
+    fn keep_failures(&mut self, saved: &mut Vec<Step>) {
+        for (name, stage) in &self.reached {
+            if *stage == Stage::Failed && saved.iter().all(|step| step.name != *name) {
+                saved.push(Step { name: name.clone(), json: Bytes::new() });
+                self.has_unsaved_failure = true;
+            }
+        }
     }
 
-    #[cfg(feature = "postgres")]
+    /// Notes the stage in which a step was left. It can be called again unless it is done.
+    pub fn leave(&mut self, name: &str, stage: Stage) {
+        match stage {
+            Stage::Running => self.dropped.push(name.to_owned()),
+            Stage::Starting | Stage::Failed => {}
+            _ => self.dropped.retain(|dropped| dropped != name),
+        }
+        let stage = match stage {
+            Stage::Starting => None,
+            Stage::Running | Stage::Failed => Some(Stage::Failed),
+            Stage::Saving | Stage::Unconfirmed => Some(Stage::Unconfirmed),
+            Stage::Done => Some(Stage::Done),
+        };
+        self.set(name, stage);
+    }
+
+    fn set(&mut self, name: &str, stage: Option<Stage>) {
+        self.reached.retain(|(reached, _)| reached != name);
+        self.reached.extend(stage.map(|stage| (name.to_owned(), stage)));
+    }
+
     pub fn has_one_under_way(&self) -> bool {
-        self.0.iter().any(|(_, stage)| matches!(stage, Stage::Running | Stage::Saving))
+        self.reached.iter().any(|(_, stage)| matches!(stage, Stage::Starting | Stage::Saving))
+    }
+
+    pub fn trail(&self) -> Trail {
+        if self.is_short_of_branch || !self.dropped.is_empty() || self.has_one_under_way() {
+            Trail::InDoubt
+        } else if self.reached.iter().any(|(_, stage)| *stage != Stage::Failed) {
+            Trail::Saved
+        } else {
+            Trail::Empty
+        }
     }
 }
 
@@ -59,6 +120,7 @@ pub(super) fn add(saved: &mut Vec<Step>, name: &str, json: Vec<u8>) -> Result<()
     if saved.iter().map(|step| step.json.len()).sum::<usize>() + json.len() > MAX_RESULTS_BYTES {
         return Err(Refusal::not_configured("step results exceed 256 KiB: return ids, not data"));
     }
+    saved.retain(|failed| failed.name != name);
     saved.push(Step { name: name.to_owned(), json: json.into() });
     Ok(())
 }

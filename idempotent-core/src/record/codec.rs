@@ -10,7 +10,7 @@ use super::{
     state::{FIRST_OF_ATTEMPT, Record, Revision, State, Step},
 };
 use crate::{
-    request::id::Checks,
+    request::id::{Checks, Marks},
     wire::{Reader, put_bytes, put_number},
 };
 
@@ -28,7 +28,7 @@ const STATE_BITS: u8 = 0x0F;
 const HOLD: u8 = 0x10;
 const FOLLOWS_UNKNOWN: u8 = 0x20;
 
-const CREDENTIALS: u8 = 1;
+const LOGIN: u8 = 1;
 const ATTEMPT: u8 = 2;
 const BUSINESS_KEY: u8 = 3;
 const STEP: u8 = 4;
@@ -40,7 +40,10 @@ const BODY_LZ4: u8 = 8;
 const BODY_UNAVAILABLE: u8 = 9;
 const CALLER_MARK: u8 = 10;
 const HANDLER_MARK: u8 = 11;
+const CREDENTIALS_MARK: u8 = 12;
+const PARAMETERS_MARK: u8 = 13;
 const ORIGIN: u8 = FIRST_OF_ATTEMPT;
+const SETTLED_FOR: u8 = 0x41;
 /// A reader keeps the unknown fields below this tag, and refuses the record for any other.
 const FIRST_CRITICAL: u8 = 0x80;
 
@@ -89,11 +92,7 @@ impl Record {
     #[cfg(feature = "encryption")]
     pub(super) fn write_sealed_head(&self, out: &mut Vec<u8>) {
         self.write_state(SEALED_VERSION, out);
-        out.extend_from_slice(&self.retention_bytes());
-    }
-
-    fn retention_bytes(&self) -> [u8; 8] {
-        u64::try_from(self.retention.as_millis()).unwrap_or(u64::MAX).to_be_bytes()
+        out.extend_from_slice(&millis(self.retention));
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
@@ -101,11 +100,13 @@ impl Record {
         out.push(flag(self.checks.is_some(), FINGERPRINT_SCHEME));
         out.extend_from_slice(&self.checks.map(|checks| checks.fingerprint).unwrap_or_default());
 
-        for (tag, mark) in [(CALLER_MARK, self.caller_mark), (HANDLER_MARK, self.handler_mark)] {
-            mark.inspect(|mark| put_field(out, tag, &[mark]));
-        }
+        let Marks { caller, handler, credentials, parameters } = self.marks;
+        caller.inspect(|mark| put_field(out, CALLER_MARK, &[mark]));
+        handler.inspect(|mark| put_field(out, HANDLER_MARK, &[mark]));
+        credentials.inspect(|mark| put_field(out, CREDENTIALS_MARK, &[mark]));
+        parameters.inspect(|mark| put_field(out, PARAMETERS_MARK, &[mark]));
         if let Some(credentials) = self.checks.and_then(|checks| checks.credentials) {
-            put_field(out, CREDENTIALS, &[&credentials]);
+            put_field(out, LOGIN, &[&credentials]);
         }
         if self.attempt != 1 {
             put_field(out, ATTEMPT, &[&self.attempt.to_be_bytes()]);
@@ -121,12 +122,13 @@ impl Record {
         if let Some(origin) = &self.origin {
             put_written(out, ORIGIN, |out| origin.write(out));
         }
+        self.settled_for.inspect(|&time| put_field(out, SETTLED_FOR, &[&millis(time)]));
         for (tag, field) in &self.later {
             put_field(out, *tag, &[field]);
         }
         match self.response() {
             Some(response) => put_response(out, response),
-            None => put_field(out, RETENTION, &[&self.retention_bytes()]),
+            None => put_field(out, RETENTION, &[&millis(self.retention)]),
         }
     }
 
@@ -211,6 +213,10 @@ fn read_revision(reader: &mut Reader<'_>) -> Option<Revision> {
     Some(Revision { token, sequence: u32::from_be_bytes(reader.array()?) })
 }
 
+fn millis(time: Duration) -> [u8; 8] {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX).to_be_bytes()
+}
+
 fn read_millis(mut reader: Reader<'_>) -> Option<Duration> {
     reader.array().map(u64::from_be_bytes).map(Duration::from_millis)
 }
@@ -286,7 +292,7 @@ fn decode(mut bytes: Bytes) -> Option<Record> {
     while let Some(tag) = reader.byte() {
         let mut field = Reader(reader.bytes()?);
         match tag {
-            CREDENTIALS => checks.credentials = Some(field.array()?),
+            LOGIN => checks.credentials = Some(field.array()?),
             ATTEMPT => record.attempt = u32::from_be_bytes(field.array()?),
             BUSINESS_KEY => record.business_key = Some(Box::new(field.array()?)),
             STEP => {
@@ -304,8 +310,11 @@ fn decode(mut bytes: Bytes) -> Option<Record> {
             BODY => body = Some(Some(bytes.slice_ref(field.0))),
             BODY_LZ4 => body = Some(Some(decompress(field)?)),
             BODY_UNAVAILABLE => body = Some(None),
-            CALLER_MARK if field.0.len() == 6 => record.caller_mark = field.array(),
-            HANDLER_MARK if field.0.len() == 6 => record.handler_mark = field.array(),
+            CALLER_MARK if field.0.len() == 6 => record.marks.caller = field.array(),
+            HANDLER_MARK if field.0.len() == 6 => record.marks.handler = field.array(),
+            CREDENTIALS_MARK => record.marks.credentials = Some(field.array()?),
+            PARAMETERS_MARK => record.marks.parameters = Some(field.array()?),
+            SETTLED_FOR => record.settled_for = Some(read_millis(field)?),
             ORIGIN if let Some(origin) = Origin::read(field.clone()) => {
                 record.origin = Some(origin);
             }

@@ -5,7 +5,10 @@ use std::{fmt, time::Duration};
 use bytes::Bytes;
 
 use super::{origin::Origin, response::Response};
-use crate::request::{id::Checks, value::Digest};
+use crate::request::{
+    id::{Checks, Marks},
+    value::Digest,
+};
 
 /// Stored fields from this tag on are about one attempt, and end with it.
 pub(super) const FIRST_OF_ATTEMPT: u8 = 0x40;
@@ -39,7 +42,14 @@ impl Revision {
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Step {
     pub name: String,
+    /// Empty for a step that failed, after which the work went on to another.
     pub json: Bytes,
+}
+
+impl Step {
+    pub fn has_failed(&self) -> bool {
+        self.json.is_empty()
+    }
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -70,10 +80,9 @@ pub struct Record {
     /// The masked digest of the business key whose record is the authority for this one.
     pub(crate) business_key: Option<Box<Digest>>,
     pub(crate) steps: Vec<Step>,
-    /// A short hash by which a declared caller's records are found.
-    pub(crate) caller_mark: Option<[u8; 6]>,
-    /// A short hash that tells apart the handlers of one operation.
-    pub(crate) handler_mark: Option<[u8; 6]>,
+    pub(crate) marks: Marks,
+    /// On a record that holds: how long it is kept once a person has settled it.
+    pub(crate) settled_for: Option<Duration>,
     /// Kept only while the work is running or its outcome is unknown.
     pub(crate) origin: Option<Origin>,
     /// The fields of later releases, by tag.
@@ -97,8 +106,8 @@ impl Record {
             retention: Duration::ZERO,
             business_key: None,
             steps: Vec::new(),
-            caller_mark: None,
-            handler_mark: None,
+            marks: Marks::default(),
+            settled_for: None,
             origin: None,
             later: Vec::new(),
             sealed: None,
@@ -111,8 +120,7 @@ impl Record {
         Self {
             attempt: self.attempt,
             business_key: self.business_key.clone(),
-            caller_mark: self.caller_mark,
-            handler_mark: self.handler_mark,
+            marks: self.marks,
             later: self.lasting_fields(),
             ..Self::new(revision, self.checks, state)
         }
@@ -145,6 +153,11 @@ impl Record {
     #[inline]
     pub(crate) fn is_vacant(&self) -> bool {
         self.state == State::Released && self.steps.is_empty() && self.sealed.is_none()
+    }
+
+    /// The steps that have a result, in order.
+    pub(crate) fn finished_steps(&self) -> impl DoubleEndedIterator<Item = &str> {
+        self.steps.iter().filter(|step| !step.has_failed()).map(|step| step.name.as_str())
     }
 
     /// About how many bytes it takes before compression.

@@ -170,9 +170,13 @@ fn the_marks_and_the_origin_are_pinned() {
     let holder = Holder { caller: "7".into(), key: "k".into(), checks: checks(None) };
     let (operation, holder) = ("pay".into(), Some(Box::new(holder)));
     record.origin = Some(Origin { operation, started: 300, business: None, holder });
-    record.caller_mark = Some(crate::request::id::caller_mark("idem", "7", &[1; 16]));
-    record.handler_mark = Some([5; 6]);
+    record.marks.caller = Some(crate::request::id::caller_mark("idem", "7", &[1; 16]));
+    record.marks.handler = Some([5; 6]);
+    (record.marks.credentials, record.marks.parameters) = (Some([6; 6]), Some([7; 8]));
+    record.settled_for = Some(Duration::from_secs(1));
     let added = hex(&record.to_bytes());
+    assert_eq!(&added[94..130], "0c060606060606060d080707070707070707");
+    assert!(added.contains("410800000000000003e8"), "{added}");
     assert_eq!(&added[62..94], "0a0625f42881f8920b06050505050505");
     assert!(added.contains("401cac02037061790001370"), "{added}");
     assert_eq!(Record::from_bytes(record.to_bytes()).unwrap(), record);

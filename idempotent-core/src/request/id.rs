@@ -63,6 +63,21 @@ pub(crate) struct Checks {
     pub credentials: Option<[u8; 12]>,
 }
 
+/// Short hashes beside the [`Checks`], which no derived key rests on. A record that lacks one
+/// passes its check.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Marks {
+    /// By which a declared caller's records are found.
+    pub caller: Option<[u8; 6]>,
+    /// Tells apart the handlers of one operation.
+    pub handler: Option<[u8; 6]>,
+    /// Of all that says who is calling, where no caller is declared.
+    pub credentials: Option<[u8; 6]>,
+    /// Beside a declared fingerprint: 2 bytes for the names of the path's parameters, and 6 for
+    /// their values.
+    pub parameters: Option<[u8; 8]>,
+}
+
 /// What a record belongs to: a prefix, an operation, a caller and a key.
 ///
 /// Only its [`name`](Self::name) and prefix are always known. A record that was found by name has
@@ -214,7 +229,7 @@ impl RecordId {
     /// A hash keyed by this identity, so that whoever reads the store cannot test guesses. Each
     /// kind of input starts with a letter of its own.
     #[inline]
-    fn keyed<const N: usize>(&self, input: &[u8]) -> [u8; N] {
+    pub(super) fn keyed<const N: usize>(&self, input: &[u8]) -> [u8; N] {
         first(blake3::keyed_hash(&self.0.digest, input).as_bytes())
     }
 

@@ -12,7 +12,7 @@ use compact_str::CompactString;
 
 use self::{
     fingerprint::Fingerprint,
-    id::{Checks, RecordId, Scope},
+    id::{Checks, Marks, RecordId, Scope, caller_mark},
     key::Key,
     value::{Caller, Digest},
 };
@@ -27,8 +27,12 @@ pub struct Request {
     pub key: Key,
     /// What must be equal for a replay.
     pub fingerprint: Fingerprint,
-    /// The credentials, where they stand in for a declared caller.
+    /// `Authorization` and `X-Api-Key`, where no caller is declared. Derived keys rest on them.
+    pub login: Option<Fingerprint>,
+    /// All that says who is calling, where no caller is declared.
     pub credentials: Option<Fingerprint>,
+    /// The names and the values of the path's parameters, where the fingerprint lacks them.
+    pub parameters: Option<[Fingerprint; 2]>,
     /// The business key.
     pub business_key: Option<Digest>,
     /// A short hash of the handler, where another might share its operation.
@@ -46,18 +50,50 @@ pub struct Identity {
 pub(crate) struct Target {
     pub id: RecordId,
     pub checks: Checks,
-    pub handler: Option<[u8; 6]>,
+    pub marks: Marks,
     /// On a key's record, the masked digest of its business key.
     pub business_key: Option<Box<Digest>>,
 }
 
 impl Request {
-    #[inline]
+    /// A request with only a name and a fingerprint.
+    pub fn new(
+        operation: CompactString,
+        caller: Caller,
+        key: Key,
+        fingerprint: Fingerprint,
+    ) -> Self {
+        let (login, credentials, parameters, business_key, handler) = Default::default();
+        Self {
+            operation,
+            caller,
+            key,
+            fingerprint,
+            login,
+            credentials,
+            parameters,
+            business_key,
+            handler,
+        }
+    }
+
     pub(crate) fn identify(self, scope: &Arc<Scope>) -> Identity {
-        let Self { operation, caller, key, fingerprint, credentials, business_key, handler } = self;
+        let Self { operation, caller, key, business_key, handler, .. } = self;
         let target = |id: RecordId, link| {
-            let checks = id.checks(&fingerprint, credentials.as_ref());
-            Target { id, checks, handler, business_key: link }
+            let checks = id.checks(&self.fingerprint, self.login.as_ref());
+            let parameters = |[names, values]: &[Fingerprint; 2]| {
+                let mut mark: [u8; 8] = id.keyed(&values.0);
+                mark[..2].copy_from_slice(&id.keyed::<2>(&names.0));
+                mark
+            };
+            let marks = Marks {
+                caller: (!id.caller().is_empty())
+                    .then(|| caller_mark(id.prefix(), id.caller(), &checks.fingerprint)),
+                handler,
+                credentials: self.credentials.as_ref().map(|it| id.keyed(&it.0)),
+                parameters: self.parameters.as_ref().map(parameters),
+            };
+            Target { id, checks, marks, business_key: link }
         };
         let id = RecordId::new(scope.clone(), operation, caller, key);
         let business = business_key.map(|it| Box::new(target(id.business(&it), None)));

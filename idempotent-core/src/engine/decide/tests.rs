@@ -11,15 +11,9 @@ const HOLDS: Policy = Policy { on_unknown: OnUnknown::Hold, ..RERUNS };
 const RECOVERS: Policy = Policy { recovers: true, ..RERUNS };
 
 fn identity(body: u8, credentials: u8) -> Identity {
-    let request = Request {
-        operation: "pay".into(),
-        caller: Caller::from_value(&7).unwrap(),
-        key: Key::new("k").unwrap(),
-        fingerprint: Fingerprint(vec![body]),
-        credentials: Some(Fingerprint(vec![credentials])),
-        business_key: None,
-        handler: None,
-    };
+    let (caller, key) = (Caller::from_value(&7).unwrap(), Key::new("k").unwrap());
+    let request = Request::new("pay".into(), caller, key, Fingerprint(vec![body]));
+    let request = Request { credentials: Some(Fingerprint(vec![credentials])), ..request };
     request.identify(&Scope::new("idem").into())
 }
 
@@ -88,21 +82,23 @@ fn what_an_ending_does() {
     let remembers = Policy { remembers_errors: true, ..RERUNS };
     #[rustfmt::skip]
     let table = [
-        //            Default  Remembers all   Overruled to store, free and hold
-        (Succeeded,   [Store,   Store,   Store,   Free,    Hold]),
-        (Declined,    [Free,    Store,   Store,   Free,    Hold]),
-        (Failed,      [Unknown, Store,   Store,   Free,    Hold]),
-        (Errored,     [Unknown, Unknown, Hold,    Free,    Hold]),
-        (Interrupted, [Unknown, Unknown, Store,   Free,    Hold]),
-        (NeverRan,    [Free,    Free,    Store,   Free,    Hold]),
-        (Upgraded,    [Free,    Free,    Free,    Free,    Free]),
-        (Vanished,    [Unknown, Unknown, Unknown, Unknown, Hold]),
+        //            Default  Remembers A step   In doubt  Overruled to store, free and hold
+        (Succeeded,   [Store,   Store,    Store,   Store,    Store,   Free,    Hold]),
+        (Declined,    [Free,    Store,    Store,   Unknown,  Store,   Free,    Hold]),
+        (Deferred,    [Free,    Store,    Free,    Unknown,  Store,   Free,    Hold]),
+        (Failed,      [Unknown, Store,    Unknown, Unknown,  Store,   Free,    Hold]),
+        (Errored,     [Unknown, Unknown,  Unknown, Unknown,  Hold,    Free,    Hold]),
+        (Interrupted, [Unknown, Unknown,  Unknown, Unknown,  Store,   Free,    Hold]),
+        (NeverRan,    [Free,    Free,     Free,    Unknown,  Store,   Free,    Hold]),
+        (Upgraded,    [Free,    Free,     Free,    Free,     Free,    Free,    Free]),
+        (Vanished,    [Unknown, Unknown,  Unknown, Unknown,  Unknown, Unknown, Hold]),
     ];
     for (ending, fates) in table {
-        let plain = [RERUNS, remembers].map(|policy| on_ending(ending, None, &policy));
+        let plain = [RERUNS, remembers].map(|it| on_ending(ending, None, Trail::Empty, &it));
+        let steps = [Trail::Saved, Trail::InDoubt].map(|it| on_ending(ending, None, it, &RERUNS));
         let overruled = [Disposition::Store, Disposition::Free, Disposition::Hold];
-        let overruled = overruled.map(|it| on_ending(ending, Some(it), &RERUNS));
-        assert_eq!([&plain[..], &overruled].concat(), fates, "{ending:?}");
+        let overruled = overruled.map(|it| on_ending(ending, Some(it), Trail::Empty, &RERUNS));
+        assert_eq!([&plain[..], &steps, &overruled].concat(), fates, "{ending:?}");
     }
 }
 

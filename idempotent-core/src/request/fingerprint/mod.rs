@@ -184,8 +184,16 @@ impl Fingerprint {
         Ok(Self(out))
     }
 
+    /// The fingerprint of these texts, in this order.
+    pub fn of_parts<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut out = Vec::with_capacity(128);
+        out.push(b'P');
+        parts.into_iter().for_each(|part| put_bytes(&mut out, part));
+        Self(out)
+    }
+
     /// The fingerprint of a request's `Authorization` and `X-Api-Key` lines, if it has any.
-    pub fn of_credentials<'a>(
+    pub fn of_login<'a>(
         authorization: impl Iterator<Item = &'a [u8]>,
         api_keys: impl Iterator<Item = &'a [u8]>,
     ) -> Option<Self> {

@@ -226,7 +226,7 @@ fn any_bytes_give_one_fingerprint_however_they_are_chunked() {
 #[test]
 fn credentials_differ_by_everything_but_the_case_of_the_scheme() {
     let hash = |bearer: &[&str], api_key: &[&str]| {
-        Fingerprint::of_credentials(
+        Fingerprint::of_login(
             bearer.iter().map(|it| it.as_bytes()),
             api_key.iter().map(|it| it.as_bytes()),
         )
@@ -253,8 +253,7 @@ fn fingerprints_are_pinned() {
         in_chunks(JSON, br#"{"id":"k"}"#, 9, Some("k")).unwrap(),
         Fingerprint::of_request(&["id", "7"], "b=2&a=1", BodyHasher::new(None, None), None)
             .unwrap(),
-        Fingerprint::of_credentials([&b"Bearer t"[..]].into_iter(), [&b"k"[..]].into_iter())
-            .unwrap(),
+        Fingerprint::of_login([&b"Bearer t"[..]].into_iter(), [&b"k"[..]].into_iter()).unwrap(),
         Fingerprint::of_value(&(1.5, &map)).unwrap(),
     ];
     let business_key = value::business_key_of(&("invoice", &map)).unwrap().unwrap();

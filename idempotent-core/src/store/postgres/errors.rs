@@ -44,6 +44,21 @@ pub(super) fn explain(error: sqlx::Error) -> StoreError {
     StoreError::misconfigured(format!("PostgreSQL: {error}: {fix}"))
 }
 
+/// For a failure to commit a handler's transaction. An error that PostgreSQL raises over a statement
+/// rolls it back for certain. One that ends the session may come after the commit.
+pub(super) fn explain_commit(error: sqlx::Error) -> StoreError {
+    let code = error.as_database_error().and_then(|it| it.code()).unwrap_or_default().into_owned();
+    let fault = match (&*code, code.get(..2).unwrap_or_default()) {
+        (_, "" | "08" | "57" | "58" | "XX") => return explain(error),
+        ("25P02", _) => "an earlier statement failed, and the handler ignored its error".to_owned(),
+        // The store's own save, a conflict with another transaction, or a server that is short.
+        ("42P01" | "42501", _) | (_, "25" | "26" | "40" | "53" | "55") => return unsent(error),
+        _ => format!("a deferred check failed: {error}"),
+    };
+    let fix = format!("the transaction was rolled back, so mend the handler's SQL: {fault}");
+    StoreError::refusing(Refusal::not_configured(fix))
+}
+
 /// For a failure before any statement was sent.
 pub(super) fn unsent(error: sqlx::Error) -> StoreError {
     explain(error).unapplied()

@@ -7,7 +7,7 @@ use sqlx_core::transaction::TransactionManager as _;
 use tokio::sync::OnceCell;
 
 use super::{
-    errors::{explain, has_code, unsent},
+    errors::{explain, explain_commit, has_code, unsent},
     pools::{Busy, Lane, Pools, millis},
     sql,
 };
@@ -99,7 +99,7 @@ impl Open {
             Ok(true) => busy.give_back(),
             _ => self.busy = busy,
         }
-        committed.map_err(explain)
+        committed.map_err(explain_commit)
     }
 
     async fn save_and_commit(
