@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use idempotent_actix::{Idempotency, MemcachedStore, testing::check_store};
-use idempotent_core::{Engine, Job, KeyState, Lookup, Outcome, RefusalCode};
+use idempotent_core::{Engine, Job, KeyState, Lookup, Outcome, Refusal, RefusalCode};
 use idempotent_tests::{
-    jobs::{all_are, each_runs_once, fix_for, run, summary},
+    jobs::{all_are, each_runs_once, fix_for, guid, run, summary},
     logs::Logs,
     memcached::Memcached,
-    new_key, until,
+    new_key,
+    proxy::Proxy,
+    until,
 };
 
 use crate::business_keys;
@@ -82,12 +84,48 @@ async fn a_lease_never_ends_early() {
 
 #[tokio::test]
 #[ignore = "needs Memcached: use tests/run"]
-async fn it_warns_if_the_server_evicts_and_refuses_one_without_cas() {
-    for (flags, warnings) in [(&["-M"][..], 0), (&[], 1)] {
-        let (server, logs) = (Memcached::with(flags).await, Logs::capture());
-        all_are("ran", &Engine::new(store(&server)), 0..30).await;
-        assert_eq!(logs.text().matches("start it with -M").count(), warnings);
-    }
+async fn no_work_runs_on_a_server_that_evicts_until_it_is_mended_or_accepted() {
+    let (mut server, logs) = (Memcached::with(&[]).await, Logs::capture());
+    let engine = Engine::new(store(&server));
+    all_are("not-configured", &engine, 0..30).await;
+    assert!(logs.text().contains("with -M") && logs.text().contains("allow_eviction()"));
+    assert_eq!(engine.ping().await.unwrap_err().code(), RefusalCode::NotConfigured);
+
+    let accepts = engine.clone().allow_eviction();
+    accepts.ping().await.unwrap();
+    all_are("ran", &accepts, 0..1).await;
+    all_are("replayed", &engine, 0..1).await;
+    let _ = accepts.run(Job::new("job", guid(1)), async |_| Err::<u32, _>(())).await;
+    all_are("not-configured", &engine, 1..2).await;
+    assert!(engine.resolve(&Lookup::new("job", guid(1)), 1).await.unwrap());
+
+    server.restart_with(&["-M"]).await;
+    until("it is ready", async || engine.ping().await.is_ok()).await;
+    let work = async |_| {
+        server.restart_with(&[]).await;
+        let is_refused = |it: Refusal| it.code() == RefusalCode::NotConfigured;
+        until("it is refused", async || engine.ping().await.is_err_and(is_refused)).await;
+        Ok::<_, ()>(2)
+    };
+    assert_eq!(summary(&engine.run(Job::new("job", guid(2)), work).await), "ran");
+    until("it is saved", async || summary(&run(&engine, 2).await) == "replayed").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Memcached: use tests/run"]
+async fn a_server_that_does_not_tell_its_settings_is_served() {
+    let server = Memcached::with(&[]).await;
+    let proxy = Proxy::to(server.port).await;
+    proxy.cut_after(b"stats settings");
+    let store = MemcachedStore::from_url(&format!("memcached://127.0.0.1:{}", proxy.port));
+    let engine = Engine::new(store.unwrap());
+    all_are("ran", &engine, 0..1).await;
+    all_are("ran", &engine, 1..30).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Memcached: use tests/run"]
+async fn a_server_without_cas_is_refused() {
     let server = Memcached::with(&["-M", "-C"]).await;
     assert!(fix_for(&Engine::new(store(&server)), 0).await.contains("without -C"));
 }

@@ -17,14 +17,15 @@ use idempotent_tests::{
 
 use crate::basic_routes;
 
-/// Each command is an array that starts with a short upper-case name.
+/// Each command is an array that starts with a short upper-case name. `INFO` goes by the clock, and
+/// belongs to no request.
 fn commands(proxy: &Proxy) -> usize {
     let sent = proxy.take_sent().concat();
     let lines: Vec<_> = sent.split(|&byte| byte == b'\n').collect();
     let starts_command = |three: &&[&[u8]]| {
         three[0].starts_with(b"*") && three[1].starts_with(b"$") && three[2][0].is_ascii_uppercase()
     };
-    lines.windows(3).filter(starts_command).count()
+    lines.windows(3).filter(starts_command).filter(|three| three[2] != b"INFO\r").count()
 }
 
 /// A server whose one client connection has loaded the scripts and connected to Redis.

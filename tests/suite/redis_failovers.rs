@@ -17,6 +17,8 @@ use idempotent_tests::{
     until,
 };
 
+mod holding;
+
 async fn is_primary(redis: &Redis) -> bool {
     // A Sentinel closes the connections of a server whose role it changes.
     redis

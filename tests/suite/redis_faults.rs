@@ -7,11 +7,13 @@ use idempotent_actix::{
     Idempotency, IdempotencyFilter, Lookup, OnStoreError, OnUnknown, RedisStore, idempotent,
 };
 use idempotent_tests::{
-    app::Server, client::Reply, logs::Logs, process::free_port, proxy::Proxy, redis::Redis,
+    app::Server, client::Reply, process::free_port, proxy::Proxy, redis::Redis,
     topology::replica_of, until,
 };
 
 use crate::basic_routes;
+
+mod eviction;
 
 /// Holds unknown outcomes, so that a claim or a save that is left behind shows.
 fn serve(store: RedisStore) -> Server {
@@ -240,31 +242,6 @@ async fn a_handler_runs_only_once_the_replicas_have_its_claim() {
     assert_eq!(server.runs.count(), 1);
     replica.process.signal("CONT");
     until("it runs", async || server.keyed("/orders", "new").await.summary() == "201").await;
-}
-
-#[tokio::test]
-#[ignore = "needs Redis: use tests/run"]
-async fn a_policy_that_evicts_is_warned_of_once() {
-    for (settings, warnings) in [
-        ("maxmemory 100mb\nmaxmemory-policy volatile-lru\nrename-command CONFIG \"\"", 1),
-        ("maxmemory 100mb\nmaxmemory-policy noeviction", 0),
-        ("maxmemory 100mb\nmaxmemory-policy allkeys-lru\nrename-command INFO \"\"", 0),
-    ] {
-        let (mut redis, logs) = (Redis::with(settings).await, Logs::capture());
-        let proxy = Proxy::to(redis.port).await;
-        let idempotency = Idempotency::redis(proxy.url()).unwrap();
-        idempotency.ping().await.unwrap();
-        // The check has a connection of its own, which it closes once it has its answer.
-        until("the check is over", async || {
-            let clients: String = redis.query(&["CLIENT", "LIST"]).await;
-            proxy.connections() == 2 && clients.lines().count() == 2
-        })
-        .await;
-        redis.restart().await;
-        idempotency.ping().await.unwrap();
-        assert_eq!(logs.text().matches("WARN").count(), warnings, "{}", logs.text());
-        assert_eq!(logs.text().matches("to noeviction").count(), warnings);
-    }
 }
 
 #[tokio::test]

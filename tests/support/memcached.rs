@@ -18,6 +18,13 @@ pub struct Memcached {
     command: Command,
 }
 
+fn command(port: u16, flags: &[&str]) -> Command {
+    let mut command = Command::new("memcached");
+    // As root it needs a user to become, and otherwise ignores this one.
+    command.args(["-u", "nobody", "-l", "127.0.0.1", "-p", &port.to_string()]).args(flags);
+    command
+}
+
 impl Memcached {
     /// One that does not evict.
     pub async fn start() -> Self {
@@ -25,9 +32,8 @@ impl Memcached {
     }
 
     pub async fn with(flags: &[&str]) -> Self {
-        let (port, mut command) = (free_port(), Command::new("memcached"));
-        // As root it needs a user to become, and otherwise ignores this one.
-        command.args(["-u", "nobody", "-l", "127.0.0.1", "-p", &port.to_string()]).args(flags);
+        let port = free_port();
+        let mut command = command(port, flags);
         let server = Self { port, process: Process::start(&mut command), command };
         server.listens().await;
         server
@@ -43,6 +49,11 @@ impl Memcached {
         self.process.kill();
         self.process = Process::start(&mut self.command);
         self.listens().await;
+    }
+
+    pub async fn restart_with(&mut self, flags: &[&str]) {
+        self.command = command(self.port, flags);
+        self.restart().await;
     }
 
     pub fn url(&self) -> String {

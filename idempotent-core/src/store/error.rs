@@ -2,6 +2,7 @@
 
 use std::{error::Error, fmt, time::Duration};
 
+use super::Stored;
 use crate::{
     Refusal, RefusalCode,
     record::{Glimpse, Record},
@@ -16,6 +17,8 @@ pub struct StoreError {
     pub(crate) is_outage: bool,
     /// Whether the record is larger than the store takes.
     pub(crate) is_too_large: bool,
+    /// Whether a claim was refused because the store may evict.
+    pub(super) is_eviction: bool,
     /// For an unreadable record that is not finished: its outline, and the time that it has left.
     pub(super) outline: Option<Box<(Record, Duration)>>,
 }
@@ -51,6 +54,25 @@ impl StoreError {
         Self { is_outage: true, ..Self::refusing(Refusal::not_configured(fix)) }
     }
 
+    /// For a write that [starts work](Record::starts_work). It is no outage, so the work does not
+    /// run unprotected instead.
+    pub(super) fn evicting(store: &str, mend: &str) -> Self {
+        let fix = format!(
+            "{store} may evict records, and their keys would run again: \
+             {mend}, or accept that with `allow_eviction()`"
+        );
+        Self { is_eviction: true, ..Self::refusing(Refusal::not_configured(fix)) }
+    }
+
+    /// A refused `claim` still finds another attempt's record, so that a finished key replays.
+    pub(super) fn unless_found(
+        self,
+        found: Option<Stored>,
+        claim: &Record,
+    ) -> Result<Option<Stored>, Self> {
+        found.filter(|it| it.record.revision != claim.revision).map(Some).ok_or(self)
+    }
+
     #[cfg(feature = "memcached")]
     pub(crate) fn too_large(fix: &str) -> Self {
         Self { is_too_large: true, ..Self::refusing(Refusal::not_configured(fix)) }
@@ -62,6 +84,7 @@ impl StoreError {
             may_have_landed: false,
             is_outage: false,
             is_too_large: false,
+            is_eviction: false,
             outline: None,
         }
     }
@@ -79,6 +102,14 @@ impl StoreError {
 
     pub(crate) fn code(&self) -> RefusalCode {
         self.refusal.code()
+    }
+}
+
+impl Record {
+    /// Whether writing it for `keep` is a first claim or a takeover. A renewal has a later
+    /// sequence number, and a record that is put back has no lease left.
+    pub(super) fn starts_work(&self, keep: Duration) -> bool {
+        self.is_running() && self.revision.sequence == 0 && keep > self.retention
     }
 }
 

@@ -36,17 +36,22 @@ const SOCKET_LIMIT: Duration = Duration::from_secs(5);
 const LONGEST_RELATIVE: u64 = 30 * 24 * 60 * 60;
 const CLOCK_TRUSTED_FOR: Duration = Duration::from_secs(10);
 
+const SETTINGS_TRUSTED_FOR: Duration = Duration::from_secs(2);
+/// For a server that does not tell its settings.
+const SILENCE_TRUSTED_FOR: Duration = Duration::from_secs(30);
+/// How long the settings may take, before the server is asked whether it answers at all.
+const PATIENCE: Duration = Duration::from_millis(400);
+
 /// Keeps records in one Memcached server, of version 1.6 or later.
 ///
-/// Memcached forgets everything when it restarts, and evicts unless it is started with `-M`. A
-/// key whose record is lost runs again. It cannot list its records.
+/// Memcached forgets everything when it restarts, and a key whose record is lost runs again. It
+/// must be started with `-M`, unless the service allows eviction. It cannot list its records.
 #[derive(Clone)]
 pub struct MemcachedStore(Arc<Server>);
 
 struct Server {
     place: String,
     clients: Mutex<Option<Arc<Clients>>>,
-    warned: std::sync::Once,
     all_calls: Arc<Semaphore>,
     new_calls: Semaphore,
 }
@@ -57,6 +62,14 @@ struct Clients {
     place: String,
     /// The server's time, and when it was asked for.
     clock: Mutex<Option<(Instant, u64)>>,
+    settings: Mutex<Option<Settings>>,
+}
+
+/// What `stats settings` said.
+#[derive(Clone, Copy)]
+struct Settings {
+    evicts: bool,
+    trusted_until: Instant,
 }
 
 struct Item {
@@ -89,7 +102,6 @@ impl MemcachedStore {
         Ok(Self(Arc::new(Server {
             place: place.ok_or_else(|| invalid("write memcached://host[:port]"))?,
             clients: Mutex::default(),
-            warned: std::sync::Once::new(),
             all_calls: Arc::new(Semaphore::new(CALLS_AT_ONCE as usize)),
             new_calls: Semaphore::new(NEW_CALLS_AT_ONCE),
         })))
@@ -108,11 +120,17 @@ impl MemcachedStore {
         let turn = tokio::time::timeout(scope.time_to_send(), turn).await;
         let (_new, any) =
             turn.map_err(|_| StoreError::unavailable("Memcached is not taking calls").unapplied())?;
-        let (server, log) = (self.0.clone(), tracing::dispatcher::get_default(Clone::clone));
+        let server = self.0.clone();
         let blocking = tokio::task::spawn_blocking(move || {
             let _turn = any;
-            let clients = tracing::dispatcher::with_default(&log, || server.clients());
-            call(&*clients.map_err(StoreError::unapplied)?)
+            let clients = server.clients().map_err(StoreError::unapplied)?;
+            call(&clients).inspect_err(|error| {
+                // It may come back with other flags.
+                if let Some(mut settings) = clients.settings.try_lock().filter(|_| error.is_outage)
+                {
+                    *settings = None;
+                }
+            })
         });
         blocking.await.map_err(StoreError::unavailable)?
     }
@@ -123,18 +141,7 @@ impl Server {
         if let Some(clients) = self.clients.lock().clone() {
             return Ok(clients);
         }
-        let settings = stats(&self.place, "stats settings")?;
-        let has = |line: &str| settings.iter().any(|it| it == line);
-        if has("STAT cas_enabled no") {
-            return Err(no_cas());
-        }
-        if has("STAT evictions on") {
-            self.warned.call_once(|| {
-                tracing::warn!(
-                    "Memcached may evict records, and their keys would run again: start it with -M"
-                );
-            });
-        }
+        let settings = Mutex::new(Some(Settings::of(&self.place)?));
         let limit = Some(SOCKET_LIMIT);
         let meta = MetaClient::builder()
             .max_idle(CALLS_AT_ONCE as usize)
@@ -155,16 +162,33 @@ impl Server {
             .build()
             .map_err(failed)?;
         let meta = meta.connect(self.place.as_str()).map_err(failed)?;
-        let clients = Clients { classic, meta, place: self.place.clone(), clock: Mutex::default() };
+        let (place, clock) = (self.place.clone(), Mutex::default());
+        let clients = Clients { classic, meta, place, clock, settings };
         Ok(self.clients.lock().get_or_insert(Arc::new(clients)).clone())
     }
 }
 
+impl Settings {
+    fn of(place: &str) -> Result<Self, StoreError> {
+        let ask = || stats(place, "stats settings", PATIENCE);
+        // Silence is an answer only from a server that answers something else meanwhile.
+        let lines = ask().or_else(|_| {
+            stats(place, "version", SOCKET_LIMIT).map(|_| ask().unwrap_or_default())
+        })?;
+        let has = |line: &str| lines.iter().any(|it| it == line);
+        if has("STAT cas_enabled no") {
+            return Err(no_cas());
+        }
+        let trusted = if lines.is_empty() { SILENCE_TRUSTED_FOR } else { SETTINGS_TRUSTED_FOR };
+        Ok(Self { evicts: has("STAT evictions on"), trusted_until: Instant::now() + trusted })
+    }
+}
+
 /// The client has no call for `stats settings`, and leaves the reply to `stats` half read.
-fn stats(place: &str, command: &str) -> Result<Vec<String>, StoreError> {
+fn stats(place: &str, command: &str, limit: Duration) -> Result<Vec<String>, StoreError> {
     let ask = || {
         let mut stream = TcpStream::connect(place)?;
-        stream.set_read_timeout(Some(SOCKET_LIMIT))?;
+        stream.set_read_timeout(Some(limit))?;
         stream.write_all(format!("{command}\r\n").as_bytes())?;
         let is_stat =
             |line: &io::Result<String>| line.as_ref().map_or(true, |it| it.starts_with("STAT"));
@@ -187,7 +211,27 @@ fn name_of(id: &RecordId) -> Result<String, StoreError> {
     fits.then(|| id.name()).ok_or_else(|| StoreError::misconfigured(fix))
 }
 
+/// Whether the write must be refused by a server that may evict.
+fn needs_keeping(id: &RecordId, record: &Record, keep: Duration) -> bool {
+    record.starts_work(keep) && !id.scope().allows_eviction
+}
+
 impl Clients {
+    /// Fails if the server may evict. Claims that arrive together share one question.
+    fn check_eviction(&self) -> Result<(), StoreError> {
+        let known = self.settings.try_lock_for(SOCKET_LIMIT);
+        let mut known =
+            known.ok_or_else(|| failed("it is slow to tell its settings").unapplied())?;
+        let settings = match known.filter(|it| Instant::now() < it.trusted_until) {
+            Some(settings) => settings,
+            None => *known.insert(Settings::of(&self.place)?),
+        };
+        match settings.evicts {
+            true => Err(StoreError::evicting("Memcached", "start it with -M")),
+            false => Ok(()),
+        }
+    }
+
     fn read(&self, name: &str) -> Result<Option<Item>, StoreError> {
         let found = self.meta.get(name).meta(Meta::default().cas().ttl()).send().map_err(failed)?;
         let Some(bytes) = found.value else { return Ok(None) };
@@ -211,7 +255,7 @@ impl Clients {
         let (asked, time) = match known {
             Some(known) => known,
             None => {
-                let (asked, stats) = (Instant::now(), stats(&self.place, "stats")?);
+                let (asked, stats) = (Instant::now(), stats(&self.place, "stats", SOCKET_LIMIT)?);
                 let time = stats.iter().find_map(|it| it.strip_prefix("STAT time ")?.parse().ok());
                 *self.clock.lock().insert((asked, time.ok_or_else(|| failed("it tells no time"))?))
             }
@@ -274,9 +318,13 @@ impl Store for MemcachedStore {
         keep: Duration,
     ) -> Result<Option<Stored>, StoreError> {
         let (name, new) = (name_of(id)?, record.clone());
+        let checks = needs_keeping(id, record, keep);
         let insert = move |clients: &Clients| {
             if let Some(item) = clients.read(&name).map_err(StoreError::unapplied)? {
                 return Ok(Some(item));
+            }
+            if checks {
+                clients.check_eviction()?;
             }
             // The client does not say whether its `add` wrote.
             clients.write(&name, &new, keep, None)?;
@@ -296,7 +344,11 @@ impl Store for MemcachedStore {
     ) -> Result<bool, StoreError> {
         let (name, new) = (name_of(id)?, record.clone());
         let is_new_work = new.revision.token != expected.token;
+        let checks = needs_keeping(id, record, keep);
         let replace = move |clients: &Clients| {
+            if checks {
+                clients.check_eviction()?;
+            }
             clients.swap(&name, Some(expected), |cas| clients.write(&name, &new, keep, Some(cas)))
         };
         self.call(id.scope(), is_new_work, replace).await

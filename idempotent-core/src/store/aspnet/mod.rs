@@ -16,7 +16,7 @@ use super::{
     Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, async_trait,
     redis::{
         changed,
-        command::{Action, Command, Purpose},
+        command::{Action, Command, Purpose, Writes},
         keyspace::Keyspace,
         millis,
         scan::Search,
@@ -31,10 +31,15 @@ const UNIX_EPOCH_TICKS: u128 = 621_355_968_000_000_000;
 
 /// Gives 2 if the native record (the second key, during a handover) exists, or else `data` and
 /// its remaining time. If there is neither, it takes `data`, an expiry and `absexp`, or only a
-/// native record and an expiry, writes that and gives 1.
+/// native record and an expiry, writes that and gives 1. A repeated write writes again, because
+/// `WAIT` covers only its own connection's writes.
 static FIND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
-        "if KEYS[2] and redis.call('EXISTS', KEYS[2]) == 1 then return 2 end
+        "if KEYS[2] and redis.call('EXISTS', KEYS[2]) == 1 then
+           if not ARGV[1] or redis.pcall('GET', KEYS[2]) ~= ARGV[1] then return 2 end
+           redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2])
+           return 1
+         end
          local v = redis.call('HGET', KEYS[1], 'data')
          if v and v ~= ARGV[1] then return {v, redis.call('PTTL', KEYS[1])} end
          if not ARGV[1] then return false end
@@ -177,7 +182,7 @@ impl AspNetRedisStore {
         &self,
         script: &'static Script,
         id: &RecordId,
-        (purpose, record): (Purpose, Option<&Record>),
+        (purpose, writes): (Purpose, Writes),
         arguments: Vec<Vec<u8>>,
     ) -> Result<Value, StoreError> {
         let key = self.entry_name(id).map_err(StoreError::refusing)?;
@@ -190,9 +195,8 @@ impl AspNetRedisStore {
             )));
         }
         let keys = [key].into_iter().chain(self.handover.map(|_| id.name())).collect();
-        let (action, claims) =
-            (Action::Script { script, keys, arguments }, record.is_some_and(Record::is_running));
-        self.redis.send(Command::new(id, purpose, claims, action)).await
+        let action = Action::Script { script, keys, arguments };
+        self.redis.send(Command::new(id, purpose, writes, action)).await
     }
 
     /// Finds the record. If there is none, writes `new`.
@@ -209,8 +213,7 @@ impl AspNetRedisStore {
             }
             Some((record, keep)) => entry_arguments(entry::scope(id), record, keep).into(),
         };
-        let reply =
-            self.eval(&FIND, id, (purpose, new.map(|(record, _)| record)), arguments).await?;
+        let reply = self.eval(&FIND, id, (purpose, Writes::of(new)), arguments).await?;
         if reply == Value::Int(2) {
             return Ok(Location::Native);
         }
@@ -249,7 +252,7 @@ impl AspNetRedisStore {
             let mut arguments = vec![data];
             arguments
                 .extend(new.into_iter().flat_map(|(it, keep)| entry_arguments(scope, it, keep)));
-            if changed(self.eval(&SWAP, id, (purpose, record), arguments).await?) {
+            if changed(self.eval(&SWAP, id, (purpose, Writes::of(new)), arguments).await?) {
                 return Ok(true);
             }
         }
@@ -280,8 +283,15 @@ impl Store for AspNetRedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<Option<Stored>, StoreError> {
+        self.redis.check_probe(id).await?;
         loop {
-            match self.find(id, Purpose::NewWork, Some((record, keep))).await? {
+            let location = match self.find(id, Purpose::NewWork, Some((record, keep))).await {
+                Err(error) if error.is_eviction => {
+                    return error.unless_found(self.get(id).await?, record);
+                }
+                location => location?,
+            };
+            match location {
                 Location::Nowhere => return Ok(None),
                 Location::Entry(.., stored) => return Ok(Some(stored)),
                 Location::Native => {
@@ -307,7 +317,10 @@ impl Store for AspNetRedisStore {
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
         match expected {
             Some(expected) => self.swap(id, expected, None).await,
-            None => self.eval(&DELETE, id, (Purpose::NewWork, None), Vec::new()).await.map(changed),
+            None => self
+                .eval(&DELETE, id, (Purpose::NewWork, Writes::Other), Vec::new())
+                .await
+                .map(changed),
         }
     }
 

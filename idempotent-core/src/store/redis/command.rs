@@ -1,5 +1,7 @@
 //! One call to Redis, and the forms in which it can be sent.
 
+use std::time::Duration;
+
 use deadpool_redis::redis::Cmd;
 
 use super::scripts::{self, Script};
@@ -25,11 +27,32 @@ impl Purpose {
     }
 }
 
+/// What a call has written if its reply is 1.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Writes {
+    /// A first claim or a takeover.
+    Claim {
+        holds: bool,
+    },
+    /// Any other running record.
+    Running,
+    Other,
+}
+
+impl Writes {
+    pub fn of(new: Option<(&Record, Duration)>) -> Self {
+        match new {
+            Some((record, keep)) if record.starts_work(keep) => Self::Claim { holds: record.hold },
+            Some((record, _)) if record.is_running() => Self::Running,
+            _ => Self::Other,
+        }
+    }
+}
+
 pub(crate) struct Command {
     pub id: RecordId,
     pub purpose: Purpose,
-    /// Whether a reply of 1 means that it wrote a running record, which replicas must have.
-    pub claims: bool,
+    pub writes: Writes,
     pub action: Action,
     /// Set once the form that it had in a batch could not decide it.
     pub(super) goes_alone: bool,
@@ -63,8 +86,13 @@ pub(super) enum Shortcut {
 
 impl Command {
     #[inline]
-    pub fn new(id: &RecordId, purpose: Purpose, claims: bool, action: Action) -> Self {
-        Self { id: id.clone(), purpose, claims, action, goes_alone: false }
+    pub fn new(id: &RecordId, purpose: Purpose, writes: Writes, action: Action) -> Self {
+        Self { id: id.clone(), purpose, writes, action, goes_alone: false }
+    }
+
+    /// Whether what the server says of itself bears on this call.
+    pub(super) fn needs_facts(&self) -> bool {
+        matches!(self.writes, Writes::Claim { holds } if holds || !self.id.scope().allows_eviction)
     }
 
     /// The key that decides where it goes.

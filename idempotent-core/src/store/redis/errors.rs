@@ -17,6 +17,9 @@ const REFUSALS: [&str; 9] = [
     "NOREPLICAS",
 ];
 
+/// A demoted primary says this, with a plain `ERR`.
+const WAIT_ON_A_REPLICA: &str = "WAIT cannot be used with";
+
 /// Redis 6 wraps the errors of a script's commands in one of its own.
 fn says(error: &RedisError, word: &str) -> bool {
     error.code().is_some_and(|code| code == word || error.to_string().contains(word))
@@ -24,7 +27,18 @@ fn says(error: &RedisError, word: &str) -> bool {
 
 /// Whether another connection, perhaps to another server, may do better.
 pub(super) fn needs_new_connection(error: &RedisError) -> bool {
-    error.code().is_none() || ["READONLY", "MASTERDOWN", "NOAUTH"].iter().any(|it| says(error, it))
+    let words = ["READONLY", "MASTERDOWN", "NOAUTH", WAIT_ON_A_REPLICA];
+    error.code().is_none() || words.iter().any(|it| says(error, it))
+}
+
+/// Whether the same command may get another answer soon.
+pub(super) fn is_passing(error: &RedisError) -> bool {
+    needs_new_connection(error) || REFUSALS.iter().any(|word| says(error, word))
+}
+
+/// Whether the server lacks `WAIT` or forbids it. A proxy closes the connection instead.
+pub(super) fn refuses_wait(error: &RedisError) -> bool {
+    error.code().is_none() || !is_passing(error)
 }
 
 pub(super) fn is_bad_login(error: &RedisError) -> bool {

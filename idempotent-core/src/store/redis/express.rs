@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use deadpool_redis::redis::{RedisError, Value};
-use futures::future::join_all;
+use futures::{FutureExt, future::join_all};
 use tokio::{sync::oneshot::Sender, time::timeout};
 
 use super::{
@@ -30,10 +30,8 @@ pub(super) async fn send(router: Arc<Router>, opened: Opened<Command, Answer>, l
     let nodes = Vec::from_iter(calls.iter().map(|command| router.node_now(command.key())));
     let mut groups: Vec<(&Node, Ticket<'_>, Batch<_, _>)> = Vec::new();
     for ((command, answer), node) in calls.into_iter().zip(answers).zip(&nodes) {
-        let node = node.as_deref().filter(|node| !(command.claims && node.replicas.is_some()));
-        let ticket = node.and_then(|node| node.ticket_now(&command));
-        let Some((node, ticket)) =
-            node.zip(ticket.filter(|ticket| !ticket.session.wire().routes_by_itself()))
+        let ticket = node.as_deref().and_then(|node| Some((node, node.ticket_now(&command)?)));
+        let Some((node, ticket)) = ticket.filter(|(node, it)| goes_at_once(node, it, &command))
         else {
             give_back(command, answer, None);
             continue;
@@ -49,6 +47,13 @@ pub(super) async fn send(router: Arc<Router>, opened: Opened<Command, Answer>, l
     }
     let send = |(node, ticket, batch)| send_to(&router, node, ticket, batch);
     let _ = timeout(limit, join_all(groups.into_iter().map(send))).await;
+}
+
+fn goes_at_once(node: &Node, ticket: &Ticket<'_>, command: &Command) -> bool {
+    !ticket.session.wire().routes_by_itself()
+        && ticket.facts(command).now_or_never().and_then(Result::ok).is_some_and(|facts| {
+            facts.admit(&command.id).is_ok() && node.replicas_for(command, &facts).is_none()
+        })
 }
 
 async fn send_to(

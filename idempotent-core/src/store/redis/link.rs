@@ -14,15 +14,19 @@ use parking_lot::Mutex;
 
 use super::{
     address::Host,
-    errors::{needs_new_connection, unsent},
+    errors::{needs_new_connection, refuses_wait, unsent},
     session::Session,
     source::{HANDSHAKE_LIMIT, Source},
+    survey::Survey,
     wire::Toward,
 };
 use crate::store::{StoreError, within};
 
 /// How long a connection in doubt has to answer, before a new one races it.
 const GRACE: Duration = Duration::from_millis(250);
+
+/// How long a refusal of `WAIT` is believed.
+const ASK_FOR_WAIT_AFTER: Duration = Duration::from_secs(10);
 
 type Opened = Result<Arc<Session>, StoreError>;
 
@@ -74,6 +78,17 @@ impl Link {
             }
         };
         opening.await
+    }
+
+    /// A session that can wait for replicas. `None` if the server has lately refused `WAIT`.
+    pub async fn waiting_session(&self) -> Result<Option<Arc<Session>>, StoreError> {
+        if let Some(old) = self.if_open()
+            && !old.waits()
+            && old.opened_at.elapsed() > ASK_FOR_WAIT_AFTER
+        {
+            self.close(&old);
+        }
+        Ok(Some(self.session().await?).filter(|session| session.waits()))
     }
 
     /// Drops a connection that has broken, or leads to the wrong server.
@@ -138,19 +153,21 @@ impl Link {
     async fn open(&self) -> Opened {
         let Inner { source, host, replicas, .. } = &*self.0;
         let dialled = source.open(host).await?;
-        source.warn_of_eviction(host);
+        let survey = Survey::new(source, host);
         let mut wait = Pipeline::new();
         wait.cmd("WAIT").arg(0).arg(1);
         if *replicas > 0
             && let replies = dialled.wire.send_all(wait, Toward::Any).await
             && let Err(error) = replies.and_then(|it| Value::Array(it).extract_error())
-            // A proxy closes the connection on a command that it does not know.
-            && matches!(error.code(), None | Some("ERR" | "NOPERM"))
+            && refuses_wait(&error)
         {
-            return Err(StoreError::misconfigured(format!(
-                "Redis refused `WAIT` ({error}): allow it, or remove `wait_for_replicas`"
-            )));
+            return match source.replicas {
+                Some(_) => Err(StoreError::misconfigured(format!(
+                    "Redis refused `WAIT` ({error}): allow it, or remove `wait_for_replicas`"
+                ))),
+                None => Ok(Session::new(dialled, 0, survey)),
+            };
         }
-        Ok(Session::new(dialled, *replicas))
+        Ok(Session::new(dialled, *replicas, survey))
     }
 }

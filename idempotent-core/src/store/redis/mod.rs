@@ -20,6 +20,7 @@ pub(super) mod scan;
 pub(super) mod scripts;
 mod session;
 mod source;
+mod survey;
 #[cfg(feature = "tls")]
 mod tls;
 mod trip;
@@ -36,7 +37,7 @@ use deadpool_redis::redis::{self, Value};
 use futures::{FutureExt, TryFutureExt};
 
 use self::{
-    command::{Action, Command, Purpose},
+    command::{Action, Command, Purpose, Writes},
     dial::Dialler,
     endpoint::Endpoint,
     errors::unexpected_reply,
@@ -54,18 +55,19 @@ use crate::record::Glimpse;
 /// Keeps records in Redis 6.2 or later, or in Valkey.
 ///
 /// It connects on first use, with up to two connections to each server for each thread that uses
-/// it. Made from a pool, it opens them with the pool's settings, and takes none from the pool.
+/// it, and a third where claims wait for replicas. Made from a pool, it opens them with the pool's
+/// settings, and takes none from the pool.
 #[derive(Clone)]
 pub struct RedisStore {
     endpoint: Arc<Endpoint>,
 }
 
 impl RedisStore {
-    fn new(via: Via, replicas: u32, is_cluster: bool) -> Self {
+    fn new(via: Via, replicas: Option<u32>, is_cluster: bool) -> Self {
         Self { endpoint: Endpoint::new(Topology::new(Source::new(via, replicas), is_cluster)) }
     }
 
-    fn changed(self, change: impl FnOnce(&mut Via, &mut u32)) -> Self {
+    fn changed(self, change: impl FnOnce(&mut Via, &mut Option<u32>)) -> Self {
         let Topology { source, is_cluster, .. } = &*self.endpoint.topology;
         let (mut via, mut replicas) = (source.via.clone(), source.replicas);
         change(&mut via, &mut replicas);
@@ -81,18 +83,18 @@ impl RedisStore {
     /// If the address is malformed, has an unknown option, or needs a cargo feature that is off.
     pub fn from_url(address: &str) -> Result<Self, AddressError> {
         let dialler = Dialler { address: address::parse(address)?, passwords: None };
-        Ok(Self::new(Via::Address(Box::new(dialler)), 0, false))
+        Ok(Self::new(Via::Address(Box::new(dialler)), None, false))
     }
 
     /// A store on the server that the service's own pool connects to.
     pub fn from_pool(pool: deadpool_redis::Pool) -> Self {
-        Self::new(Via::Pool(pool), 0, false)
+        Self::new(Via::Pool(pool), None, false)
     }
 
     /// A store on the primary that the pool's Sentinels name. It follows a failover.
     #[cfg(feature = "sentinel")]
     pub fn from_sentinel_pool(pool: deadpool_redis::sentinel::Pool) -> Self {
-        Self::new(Via::SentinelPool(pool), 0, false)
+        Self::new(Via::SentinelPool(pool), None, false)
     }
 
     /// A store on the Cluster that has the node or nodes in `address`, which is written as for
@@ -106,22 +108,24 @@ impl RedisStore {
         if address.sentinel.is_some() {
             return Err(address::invalid("a Cluster has no `serviceName`: remove it"));
         }
-        Ok(Self::new(Via::Address(Box::new(Dialler { address, passwords: None })), 0, true))
+        Ok(Self::new(Via::Address(Box::new(Dialler { address, passwords: None })), None, true))
     }
 
     /// A store on the Cluster that the service's own pool connects to.
     #[cfg(feature = "cluster")]
     pub fn from_cluster_pool(pool: deadpool_redis::cluster::Pool) -> Self {
-        Self::new(Via::ClusterPool(pool), 0, true)
+        Self::new(Via::ClusterPool(pool), None, true)
     }
 
-    /// Runs work only once `count` replicas have its claim. Default: 0.
+    /// Runs all work only once `count` replicas have its claim. With 0, nothing waits.
     ///
     /// A failover then cannot forget that the work began. It costs a round trip and the
     /// replicas' lag, and new keys get `store-unavailable` while too few replicas answer.
+    ///
+    /// Default: only work that holds waits, for one replica, where the primary has one.
     #[must_use]
     pub fn wait_for_replicas(self, count: u32) -> Self {
-        self.changed(|_, replicas| *replicas = count)
+        self.changed(|_, replicas| *replicas = Some(count))
     }
 
     /// Takes the password from `fetch`, for tokens that expire, as Entra ID's and IAM's do. The
@@ -150,6 +154,14 @@ impl RedisStore {
         self.endpoint.send(command).await
     }
 
+    /// See [`survey::check_probe`].
+    pub(super) async fn check_probe(&self, id: &RecordId) -> Result<(), StoreError> {
+        match id.operation().is_empty() && !id.is_only_a_name() && !id.scope().allows_eviction {
+            true => Box::pin(survey::check_probe(&self.endpoint, id)).await,
+            false => Ok(()),
+        }
+    }
+
     #[cfg(feature = "aspnet")]
     pub(super) async fn keyspace(&self, stems: &[&str]) -> Result<keyspace::Keyspace, StoreError> {
         self.endpoint.keyspace(stems).await
@@ -163,15 +175,14 @@ impl RedisStore {
 /// The call that reads a record, or writes or deletes it on a condition.
 #[inline]
 fn call(id: &RecordId, expected: Option<Revision>, new: Option<(&Record, Duration)>) -> Command {
-    let record = new.map(|(record, _)| record);
+    let (record, writes) = (new.map(|(record, _)| record), Writes::of(new));
     let new = new.map(|(record, keep)| (record.to_bytes(), millis(keep)));
     let is_covered = |old: &Vec<u8>| {
         expected.is_some_and(|it| Glimpse::revision_of(old).is_some_and(|old| it.covers(old)))
     };
     let old = expected.and_then(|_| id.written().lock().take()).filter(is_covered);
     let purpose = expected.map_or(Purpose::NewWork, |it| Purpose::of(it, record));
-    let claims = record.is_some_and(Record::is_running);
-    Command::new(id, purpose, claims, Action::Record { expected, new, old })
+    Command::new(id, purpose, writes, Action::Record { expected, new, old })
 }
 
 #[inline]
@@ -230,7 +241,11 @@ impl Store for RedisStore {
         record: &Record,
         keep: Duration,
     ) -> Result<Option<Stored>, StoreError> {
-        stored(self.endpoint.send(call(id, None, Some((record, keep)))).await?)
+        self.check_probe(id).await?;
+        match self.endpoint.send(call(id, None, Some((record, keep)))).await {
+            Err(error) if error.is_eviction => error.unless_found(self.get(id).await?, record),
+            reply => stored(reply?),
+        }
     }
 
     async fn replace(
@@ -252,7 +267,7 @@ impl Store for RedisStore {
             keys: vec![id.name()],
             arguments: Vec::new(),
         };
-        self.send(Command::new(id, Purpose::NewWork, false, action)).await.map(changed)
+        self.send(Command::new(id, Purpose::NewWork, Writes::Other, action)).await.map(changed)
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

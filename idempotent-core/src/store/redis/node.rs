@@ -6,15 +6,17 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use deadpool_redis::redis::Value;
+use deadpool_redis::redis::{RedisResult, Value};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
     address::Host,
-    command::{Command, Purpose},
+    command::{Command, Purpose, Writes},
     link::Link,
     session::Session,
     source::Source,
+    survey::Facts,
+    wire::Toward,
 };
 use crate::store::StoreError;
 
@@ -29,8 +31,10 @@ pub(super) struct Node {
     pub host: Host,
     pub general: Lane,
     owners: Lane,
-    /// `None` unless claims wait for replicas, which blocks a connection.
-    pub replicas: Option<Link>,
+    /// For writes that wait for replicas, which blocks a connection.
+    replicas: Link,
+    /// The count that the service gave to `wait_for_replicas`.
+    asked_for: Option<u32>,
 }
 
 pub(super) struct Lane {
@@ -49,6 +53,14 @@ pub(super) struct Ticket<'a> {
 }
 
 impl Ticket<'_> {
+    /// What the server says of itself, if that bears on the call.
+    pub async fn facts(&self, command: &Command) -> RedisResult<Facts> {
+        if !command.needs_facts() {
+            return Ok(Facts::default());
+        }
+        self.session.survey.facts(self.session.wire(), Toward::Key(command.key())).await
+    }
+
     /// Takes over the room of another ticket for the same session.
     #[inline]
     pub fn merge(&mut self, other: Self) {
@@ -66,8 +78,17 @@ impl Node {
             queue: tokio::sync::Mutex::default(),
             recent_reply_bytes: AtomicUsize::new(0),
         };
-        let replicas = (source.replicas > 0).then(|| Link::new(source, &host, source.replicas));
-        Self { general: lane(), owners: lane(), replicas, host }
+        let replicas = Link::new(source, &host, source.replicas.unwrap_or(1));
+        Self { general: lane(), owners: lane(), replicas, asked_for: source.replicas, host }
+    }
+
+    /// The link on which the call must wait for replicas, if it must.
+    pub fn replicas_for(&self, command: &Command, facts: &Facts) -> Option<&Link> {
+        let waits = match self.asked_for {
+            Some(count) => count > 0 && command.writes != Writes::Other,
+            None => facts.has_replica && command.writes == Writes::Claim { holds: true },
+        };
+        waits.then_some(&self.replicas)
     }
 
     /// A ticket that needs no wait, if there is one. A save shares the batches of new work for as

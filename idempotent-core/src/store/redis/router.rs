@@ -153,7 +153,7 @@ impl State {
     }
 }
 
-fn slot_of(key: &[u8]) -> u16 {
+pub(super) fn slot_of(key: &[u8]) -> u16 {
     let rest = memchr::memchr(b'{', key).map(|open| &key[open + 1..]);
     let tag = rest.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
     crc16::State::<crc16::XMODEM>::calculate(tag.filter(|tag| !tag.is_empty()).unwrap_or(key))

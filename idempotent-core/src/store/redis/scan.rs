@@ -60,7 +60,7 @@ pub(super) fn list<'a>(endpoint: &'a Endpoint, listing: &'a Listing, search: Sea
     })
 }
 
-async fn primaries(endpoint: &Endpoint, stem: &str) -> Result<Vec<Place>, StoreError> {
+pub(super) async fn primaries(endpoint: &Endpoint, stem: &str) -> Result<Vec<Place>, StoreError> {
     let router = endpoint.router();
     match endpoint.keyspace(&[stem.trim_end_matches(':')]).await {
         Ok(Keyspace::Shards) => {

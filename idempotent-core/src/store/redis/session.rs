@@ -10,13 +10,14 @@ use std::{
 
 use deadpool_redis::redis::{self, ErrorKind, Pipeline, RedisError, RedisResult, Value};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     batch::{Batch, Open, Opened, while_wanted},
-    command::{Action, Command, Shortcut},
+    command::{Action, Command, Shortcut, Writes},
     dial::Dialled,
     keyspace::Proofs,
+    survey::Survey,
     wire::{Toward, Wire},
 };
 use crate::record::Glimpse;
@@ -29,7 +30,9 @@ type Answer = RedisResult<Option<Value>>;
 
 pub(super) struct Session {
     dialled: Dialled,
+    pub opened_at: Instant,
     pub proofs: Proofs,
+    pub survey: Survey,
     /// If not 0, this is for claims that have landed. Each batch writes them again and ends with a
     /// `WAIT` for this many replicas, which covers only its own connection's writes.
     replicas: u32,
@@ -41,9 +44,14 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(dialled: Dialled, replicas: u32) -> Arc<Self> {
+    pub fn new(dialled: Dialled, replicas: u32, survey: Survey) -> Arc<Self> {
         let (proofs, waiting, lacks, open) = Default::default();
-        Arc::new(Self { dialled, proofs, replicas, waiting, lacks, open })
+        let opened_at = Instant::now();
+        Arc::new(Self { dialled, opened_at, proofs, survey, replicas, waiting, lacks, open })
+    }
+
+    pub fn waits(&self) -> bool {
+        self.replicas > 0
     }
 
     pub fn wire(&self) -> &Wire {
@@ -69,7 +77,7 @@ impl Session {
         if matches!(reply, Value::Int(1))
             && !self.lacks[Shortcut::Swap as usize].load(Relaxed)
             && let (true, Action::Record { new: Some((claim, _)), .. }) =
-                (command.claims, &command.action)
+                (command.writes != Writes::Other, &command.action)
         {
             *command.id.written().lock() = Some(claim.clone());
         }

@@ -1,16 +1,9 @@
 //! Where connections come from: an address, or one of the service's own pools.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::atomic::AtomicBool, time::Duration};
 
 use deadpool::managed::Manager as _;
-use deadpool_redis::redis::{self, RedisResult, aio::MultiplexedConnection};
+use deadpool_redis::redis::{RedisResult, aio::MultiplexedConnection};
 
 use super::{
     address::Host,
@@ -18,7 +11,7 @@ use super::{
     errors::unsent,
     wire::Wire,
 };
-use crate::store::{StoreError, within};
+use crate::store::StoreError;
 
 /// How long a handshake may take, whatever becomes of the call that started it.
 pub(super) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
@@ -42,14 +35,15 @@ pub(super) enum Via {
 
 pub(super) struct Source {
     pub via: Via,
-    /// How many replicas must have a claim.
-    pub replicas: u32,
-    eviction_checked: AtomicBool,
+    /// How many replicas must have a running record, if the service has said.
+    pub replicas: Option<u32>,
+    /// Whether the last `INFO` was answered.
+    pub tells: AtomicBool,
 }
 
 impl Source {
-    pub fn new(via: Via, replicas: u32) -> Self {
-        Self { via, replicas, eviction_checked: AtomicBool::new(false) }
+    pub fn new(via: Via, replicas: Option<u32>) -> Self {
+        Self { via, replicas, tells: AtomicBool::new(false) }
     }
 
     /// A pool knows its own server, and ignores `host`.
@@ -74,34 +68,5 @@ impl Source {
             }
             Via::Nowhere(fix) => Err(StoreError::misconfigured(*fix)),
         }
-    }
-
-    /// Asks once, with `INFO`, which managed servers allow where they forbid `CONFIG`. A proxy
-    /// may close the connection over it, so it gets one of its own.
-    pub fn warn_of_eviction(self: &Arc<Self>, host: &Host) {
-        if self.eviction_checked.swap(true, Relaxed) {
-            return;
-        }
-        let (source, host) = (self.clone(), host.clone());
-        tokio::spawn(within(HANDSHAKE_LIMIT, async move {
-            let dialled = source.open(&host).await?;
-            let reply = dialled.wire.ask(redis::cmd("INFO").arg("memory")).await.map_err(unsent)?;
-            let by_node = redis::from_redis_value_ref::<HashMap<String, String>>(&reply);
-            let report = by_node.map(|it| it.into_values().collect());
-            let report: String =
-                report.or_else(|_| redis::from_redis_value(reply)).unwrap_or_default();
-            let setting = |name| report.lines().find_map(|line| line.strip_prefix(name));
-            if let Some(policy) = setting("maxmemory_policy:")
-                && policy != "noeviction"
-                && setting("maxmemory:") != Some("0")
-            {
-                tracing::warn!(
-                    policy,
-                    "Redis may evict records, and their keys would run again: \
-                     set maxmemory-policy to noeviction"
-                );
-            }
-            Ok(())
-        }));
     }
 }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use deadpool_redis::redis::{ErrorKind, RedisError, Value};
+use futures::FutureExt;
 use tokio::{
     runtime,
     time::{Instant, timeout_at},
@@ -12,13 +13,14 @@ use tokio::{
 use super::{
     address::Host,
     command::Command,
-    errors::{explain, needs_new_connection},
+    errors::{explain, needs_new_connection, refuses_wait},
     layout::host_beside,
     link::Link,
-    node::Node,
+    node::{Node, Ticket},
     router::Router,
     session::Session,
     source::HANDSHAKE_LIMIT,
+    survey::Facts,
 };
 use crate::store::StoreError;
 
@@ -111,25 +113,47 @@ impl Trip<'_> {
 
     async fn try_at(&mut self, node: &Node, is_asking: bool) -> Result<Value, Failure> {
         let command = self.command;
-        // It is opened first, so that a server without `WAIT` gets no claim.
-        let replicas = match node.replicas.as_ref().filter(|_| command.claims) {
-            Some(link) => Some((link, self.queue(link.session()).await?)),
-            None => None,
-        };
         let ticket = match node.ticket_now(command) {
             Some(ticket) => ticket,
             None => self.queue(node.ticket(command)).await?,
         };
+        let facts = self.facts(&ticket).await?;
+        facts.admit(&command.id).map_err(Failure::Unsent)?;
+        // It is opened first, so that a server without `WAIT` gets no claim.
+        let replicas = match node.replicas_for(command, &facts) {
+            Some(link) => self.queue(link.waiting_session()).await?.map(|it| (link, it)),
+            None => None,
+        };
         let reply = self.exchange(&ticket.lane.link, &ticket.session, is_asking).await?;
         ticket.lane.note_reply(&reply);
         drop(ticket);
-        match replicas {
-            Some((link, session)) if reply == Value::Int(1) => {
-                self.may_have_landed = true;
-                self.exchange(link, &session, is_asking).await
+        let Some((link, session)) = replicas.filter(|_| reply == Value::Int(1)) else {
+            return Ok(reply);
+        };
+        self.may_have_landed = true;
+        let waited = self.exchange(link, &session, is_asking).await;
+        match &waited {
+            // The replica that did not answer may have just gone.
+            Err(Failure::Redis(error)) if error.kind() == ErrorKind::Client => {
+                let ticket = self.queue(node.ticket(command)).await?;
+                ticket.session.survey.forget();
+                if node.replicas_for(command, &self.facts(&ticket).await?).is_none() {
+                    return Ok(reply);
+                }
             }
-            _ => Ok(reply),
+            // The next connection finds out whether `WAIT` is still allowed.
+            Err(Failure::Redis(error)) if refuses_wait(error) => link.close(&session),
+            _ => {}
         }
+        waited
+    }
+
+    async fn facts(&self, ticket: &Ticket<'_>) -> Result<Facts, Failure> {
+        let Ticket { lane, session, .. } = ticket;
+        let in_flight = InFlight::new(&self.router, &lane.link, session);
+        let facts = self.queue(ticket.facts(self.command).map(Ok)).await?;
+        in_flight.land();
+        facts.inspect_err(|error| lane.link.close_after(session, error)).map_err(Failure::Redis)
     }
 
     async fn exchange(
@@ -184,6 +208,7 @@ impl Trip<'_> {
                     }
                     self.router.read_again().await?;
                 }
+                (Failure::Unsent(error), _) if error.is_eviction => return Err(error),
                 (Failure::Unsent(error), tried) => {
                     self.router.doubt();
                     if tried.is_none() || retries.next().is_none() || Instant::now() >= self.send_by
