@@ -18,7 +18,6 @@ pub(super) enum Wire {
 
 /// Which of a Cluster pool's nodes a pipeline goes to.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
 pub(super) enum Toward<'a> {
     Any,
     Key(&'a [u8]),
