@@ -1,12 +1,13 @@
 //! A held key waits for a person, however long that takes.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use actix_web::{HttpResponse, post};
 use idempotent_actix::{
     Attempt, Disposition, Idempotency, Job, Lookup, OnUnknown, idempotent, testing::TestStore,
 };
-use idempotent_tests::{app::Server, jobs::summary};
+use idempotent_core::{Engine, Outcome};
+use idempotent_tests::{app::Server, jobs::summary, memcached::Memcached};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -81,4 +82,19 @@ async fn an_option_sets_a_limit() {
         store.advance(hours * HOUR);
         assert_eq!((&*server.keyed("/pay", "k").await.summary(), run().await), (route, job));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Memcached: use tests/run"]
+async fn on_memcached_a_hold_that_would_end_after_2038_keeps_its_lease() {
+    let (memcached, lookup) = (Memcached::start().await, Lookup::new("pay", "k"));
+    let engine = Engine::connect(memcached.url()).await.unwrap();
+    // Its lease and its hold add up to twenty years.
+    let job = Job::new("pay", "k").on_unknown(OnUnknown::Hold).lease(10 * YEAR);
+    let left = async |_| {
+        let status = engine.status(&lookup).await?.unwrap();
+        anyhow::Ok(status.expires_at.duration_since(SystemTime::now())?.as_secs() / 86_400)
+    };
+    let outcome = engine.run(job, left).await;
+    assert!(matches!(outcome, Outcome::Ran(7299..=7300)), "{outcome:?}");
 }

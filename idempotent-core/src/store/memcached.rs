@@ -12,7 +12,7 @@ use std::{
 };
 
 use memcache::{
-    Client,
+    Client, ToMemcacheValue,
     exp::{Meta, MetaClient, MutationStatus},
 };
 use parking_lot::Mutex;
@@ -76,6 +76,23 @@ struct Item {
     bytes: Vec<u8>,
     left: Duration,
     cas: u64,
+}
+
+/// A value, and its flags.
+struct Flagged(Vec<u8>, u32);
+
+impl<W: Write> ToMemcacheValue<W> for &Flagged {
+    fn get_flags(&self) -> u32 {
+        self.1
+    }
+
+    fn get_length(&self) -> usize {
+        self.0.len()
+    }
+
+    fn write_to(&self, stream: &mut W) -> io::Result<()> {
+        stream.write_all(&self.0)
+    }
 }
 
 impl MemcachedStore {
@@ -237,16 +254,17 @@ impl Clients {
         let Some(bytes) = found.value else { return Ok(None) };
         let cas = found.item.cas.filter(|&cas| cas != 0).ok_or_else(no_cas)?;
         let left = found.item.ttl.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
-        Ok(Some(Item { bytes, left: Duration::from_secs(left), cas }))
+        let left = Duration::from_secs(left + u64::from(found.client_flags.unwrap_or(0)));
+        Ok(Some(Item { bytes, left, cas }))
     }
 
     /// Expiry is in whole seconds, and may come one early, which must not end a lease.
-    fn expiry(&self, keep: Duration) -> Result<u32, StoreError> {
+    fn expiry(&self, keep: Duration) -> Result<u64, StoreError> {
         let mut seconds = keep.as_secs().saturating_add(1 + u64::from(keep.subsec_nanos() > 0));
         if seconds > LONGEST_RELATIVE {
             seconds = seconds.saturating_add(self.latest_time()?);
         }
-        Ok(seconds.min(i32::MAX as u64) as u32)
+        Ok(seconds)
     }
 
     /// A Unix time that the server's clock has not passed.
@@ -271,10 +289,14 @@ impl Clients {
         keep: Duration,
         cas: Option<u64>,
     ) -> Result<bool, StoreError> {
-        let (bytes, expiry) = (record.to_bytes(), self.expiry(keep)?);
+        // No expiry can lie past January 2038. The rest goes in the flags, or a lease would be lost.
+        let wanted = self.expiry(keep)?;
+        let expiry = wanted.min(i32::MAX as u64) as u32;
+        let value =
+            Flagged(record.to_bytes(), (wanted - u64::from(expiry)).try_into().unwrap_or(u32::MAX));
         let written = match cas {
-            Some(cas) => self.classic.cas(name, &*bytes, expiry, cas),
-            None => self.classic.add(name, &*bytes, expiry).map(|()| true),
+            Some(cas) => self.classic.cas(name, &value, expiry, cas),
+            None => self.classic.add(name, &value, expiry).map(|()| true),
         };
         written.map_err(|error| match error.to_string().contains("too large") {
             true => StoreError::too_large("a record does not fit in a Memcached item: raise -I"),
