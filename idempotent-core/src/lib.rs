@@ -47,6 +47,7 @@ pub mod store;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod thread;
 mod wire;
 
 pub use deadpool_redis;

@@ -7,8 +7,8 @@ use futures::future::join_all;
 use idempotent_actix::{
     Idempotency, RefusalCode, Transaction, idempotent,
     store::{
-        Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, Transactions,
-        async_trait,
+        Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError, Stored,
+        Transactions, async_trait,
     },
     testing::check_store,
 };
@@ -57,6 +57,10 @@ impl<S: Store> Store for Forwarding<S> {
 
     async fn ping(&self) -> Result<(), StoreError> {
         self.0.ping().await
+    }
+
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        self.0.call(call).await
     }
 
     fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {

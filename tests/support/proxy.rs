@@ -20,7 +20,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::pause;
+use crate::{pause, process::free_port};
 
 #[derive(Default)]
 struct Faults {
@@ -46,7 +46,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(server_port: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let listener = TcpListener::bind(("127.0.0.1", free_port())).await.unwrap();
         let (port, faults) = (listener.local_addr().unwrap().port(), Arc::<Faults>::default());
         faults.server_port.store(server_port, SeqCst);
         let shared = faults.clone();

@@ -163,7 +163,8 @@ impl<'a> Driver<'a> {
 
     /// A key that is known to be in use never runs unprotected.
     fn may_run_despite(&self, error: &StoreError, identity: &Identity) -> bool {
-        let is_in_use = identity.key.id.was_seen() || identity.authority().id.was_seen();
+        let is_in_use =
+            error.is_in_use || identity.key.id.was_seen() || identity.authority().id.was_seen();
         self.policy.run_on_store_error && error.is_outage && !is_in_use && self.admission.is_some()
     }
 

@@ -171,7 +171,12 @@ impl Lease {
             && let Some(transactions) = self.writer.records.store.transactions()
             && let Change::Put(_, keep) = write.change
         {
-            let renewal = transactions.renew(&write.id, write.expected, keep);
+            let renewal = transactions.renew(
+                &write.id,
+                write.expected,
+                keep,
+                self.writer.records.scope.timeout,
+            );
             return self.writer.records.call("replace", Box::pin(renewal)).await;
         }
         self.writer.apply(write).await

@@ -76,7 +76,11 @@ impl Engine {
 
     fn on(store: Arc<dyn Store>) -> Self {
         let records = Records::new(store, Scope::new(DEFAULT_PREFIX));
-        let unfinished = Arc::new(Listing { scope: records.scope.clone(), caller: None });
+        let unfinished = Arc::new(Listing {
+            scope: records.scope.clone(),
+            limit: records.scope.timeout,
+            caller: None,
+        });
         let writer = Arc::new(Writer { records, backlog: Arc::default() });
         Self { writer, rooms: Arc::default(), unfinished }
     }
@@ -84,7 +88,8 @@ impl Engine {
     fn with_scope(mut self, change: impl FnOnce(&mut Scope)) -> Self {
         let scope = &mut Arc::make_mut(&mut self.writer).records.scope;
         change(Arc::make_mut(scope));
-        self.unfinished = Arc::new(Listing { scope: scope.clone(), caller: None });
+        self.unfinished =
+            Arc::new(Listing { scope: scope.clone(), limit: scope.timeout, caller: None });
         self
     }
 
@@ -274,7 +279,11 @@ impl Engine {
         if caller.is_empty() {
             return Err(Refusal::not_configured("`erase_caller` needs a caller, and `()` is none"));
         }
-        let listing = Listing { scope: self.writer.records.scope.clone(), caller: Some(caller) };
+        let listing = Listing {
+            caller: Some(caller),
+            scope: self.unfinished.scope.clone(),
+            ..*self.unfinished
+        };
         self.admin().erase(&listing).await
     }
 }

@@ -14,7 +14,10 @@ use crate::{
         key::Key,
         value::Caller,
     },
-    store::{Record, RecordId, Revision, Store, StoreError, Stored, within_own},
+    store::{
+        Action, Call, Purpose, Record, RecordId, Reply, Revision, Store, StoreError, Stored, Terms,
+        within,
+    },
     telemetry,
 };
 
@@ -45,11 +48,18 @@ impl Records {
         call: impl Future<Output = Result<T, StoreError>> + Unpin,
     ) -> impl Future<Output = Result<T, StoreError>> {
         let stop_timer = telemetry::time_store_call(name);
-        within_own(self.scope.timeout, call).inspect(|result| stop_timer(result.is_ok()))
+        within(self.scope.timeout, call).inspect(|result| stop_timer(result.is_ok()))
+    }
+
+    async fn send(&self, id: &RecordId, action: Action<'_>) -> Result<Reply, StoreError> {
+        let Scope { timeout: limit, allows_eviction, encrypts, .. } = *self.scope;
+        let (purpose, terms) =
+            (Call::plain(id, action).purpose, Terms { limit, allows_eviction, encrypts });
+        self.call(action.name(), self.store.call(Call::new(id, action, purpose, terms))).await
     }
 
     pub async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.open(id, self.call("get", self.store.get(id)).await?)
+        self.open(id, self.send(id, Action::Get).await?.found)
     }
 
     pub async fn insert(
@@ -61,8 +71,8 @@ impl Records {
         let mut stand_in = self.seal(id, record)?;
         let mut may_shrink = true;
         loop {
-            let insert = self.store.insert(id, stand_in.as_deref().unwrap_or(record), keep);
-            match self.call("insert", insert).await {
+            let insert = Action::Insert(stand_in.as_deref().unwrap_or(record), keep);
+            match self.send(id, insert).await.map(|it| it.found) {
                 Err(error) => stand_in = self.shrunk(id, record, error, &mut may_shrink)?,
                 Ok(found) => return self.open(id, found),
             }
@@ -79,9 +89,8 @@ impl Records {
         let mut stand_in = self.seal(id, record)?;
         let mut may_shrink = true;
         loop {
-            let replace =
-                self.store.replace(id, expected, stand_in.as_deref().unwrap_or(record), keep);
-            match self.call("replace", replace).await {
+            let replace = Action::Replace(expected, stand_in.as_deref().unwrap_or(record), keep);
+            match self.send(id, replace).await.map(|it| it.changed) {
                 Err(error) => stand_in = self.shrunk(id, record, error, &mut may_shrink)?,
                 done => return done,
             }
@@ -111,7 +120,7 @@ impl Records {
         id: &RecordId,
         expected: Option<Revision>,
     ) -> Result<bool, StoreError> {
-        self.call("delete", self.store.delete(id, expected)).await
+        Ok(self.send(id, Action::Delete(expected)).await?.changed)
     }
 
     /// Succeeds if the store takes a claim, which a replica or a full server does not.
@@ -121,7 +130,12 @@ impl Records {
             let checks = Checks { fingerprint: [0; 16], credentials: None };
             let claim =
                 Record::new(Revision { token: 1, sequence: 0 }, Some(checks), State::Running);
-            self.store.insert(&id, &claim, Duration::from_millis(1)).await.map(drop)
+            let Scope { timeout: limit, allows_eviction, encrypts, .. } = *self.scope;
+            let (insert, terms) = (
+                Action::Insert(&claim, Duration::from_millis(1)),
+                Terms { limit, allows_eviction, encrypts },
+            );
+            self.store.call(Call::new(&id, insert, Purpose::Probe, terms)).await.map(drop)
         };
         let ping = async {
             self.store.ping().await?;

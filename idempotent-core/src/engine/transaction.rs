@@ -37,7 +37,7 @@ impl Attempt {
     pub async fn reserve_connection(&self) -> Result<(), Refusal> {
         let transactions = of(&self.0.writer.records)?;
         if self.0.policy.holds() && self.0.is_protected() {
-            let open = transactions.reserve(&self.0.writer.records.scope).await?;
+            let open = transactions.reserve(self.0.writer.records.scope.timeout).await?;
             self.0.progress.lock().transaction = Slot::Reserved(Box::new(open));
         }
         Ok(())
@@ -105,7 +105,7 @@ impl Transaction {
         drop(lease.writing.lock().await);
         let open = match reserved {
             Some(open) => open,
-            None => Box::new(transactions.reserve(&lease.writer.records.scope).await?),
+            None => Box::new(transactions.reserve(lease.writer.records.scope.timeout).await?),
         };
         beginning.0 = None;
         Ok(open)

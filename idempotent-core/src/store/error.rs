@@ -17,6 +17,8 @@ pub struct StoreError {
     pub(crate) is_outage: bool,
     /// Whether the record is larger than the store takes.
     pub(crate) is_too_large: bool,
+    /// Whether a claim had met a record before it failed, so that its key is in use.
+    pub(crate) is_in_use: bool,
     /// Whether a claim was refused because the store may evict.
     pub(super) is_eviction: bool,
     /// For an unreadable record that is not finished: its outline, and the time that it has left.
@@ -44,7 +46,11 @@ impl StoreError {
         Self { may_have_landed: false, ..self }
     }
 
-    #[cold]
+    /// For a call that needed a second round to read the record that it met.
+    pub(crate) fn in_use(self) -> Self {
+        Self { is_in_use: true, ..self }
+    }
+
     pub(crate) fn late(limit: Duration) -> Self {
         Self::unavailable(format!("the store did not answer within {limit:?}"))
     }
@@ -84,6 +90,7 @@ impl StoreError {
             may_have_landed: false,
             is_outage: false,
             is_too_large: false,
+            is_in_use: false,
             is_eviction: false,
             outline: None,
         }

@@ -1,14 +1,14 @@
 //! A search through all of a store's records, which reads only how each begins.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{error::StoreError, limit::within};
+use super::{error::StoreError, within};
 use crate::{
     Refusal,
     record::{Glimpse, HEAD_BYTES},
-    request::id::{RecordId, Scope, caller_mark},
+    request::id::{Hash, RecordId, Scope, caller_mark},
 };
 
 /// What [`Store::list`](super::Store::list) returns.
@@ -17,6 +17,8 @@ pub type Listed<'a> = stream::BoxStream<'a, Result<RecordId, StoreError>>;
 /// Which records the engine is looking for.
 pub struct Listing {
     pub(crate) scope: Arc<Scope>,
+    /// The time limit of one call. A page has five times as long, being the work of a thousand.
+    pub(crate) limit: Duration,
     /// The finished records of this caller. Without one, the unfinished records of all.
     pub(crate) caller: Option<String>,
 }
@@ -35,6 +37,10 @@ impl Listing {
     /// The id of the record with this name and these first bytes, if it is wanted.
     pub fn pick(&self, name: &str, head: &[u8]) -> Option<RecordId> {
         self.wants(head).then(|| RecordId::from_name(&self.scope, name))?
+    }
+
+    pub(crate) fn id_of(&self, hash: Hash) -> RecordId {
+        RecordId::from_hash(&self.scope, hash)
     }
 
     pub(crate) fn wants(&self, head: &[u8]) -> bool {
@@ -58,7 +64,7 @@ impl Listing {
     where
         F: Future<Output = Result<(Vec<RecordId>, Option<C>), StoreError>> + Send + 'a,
     {
-        let limit = self.scope.long_timeout();
+        let limit = self.limit.saturating_mul(5);
         let next = move |cursor: Option<C>| {
             let page = cursor.map(|cursor| within(limit, page(cursor)));
             async {

@@ -188,7 +188,7 @@ impl Store for MemoryStore {
             for (hash, entry) in table.entries.range((after, Bound::Unbounded)).take(PAGE) {
                 let head = entry.encoded.get(..listing.head_bytes()).unwrap_or(&entry.encoded);
                 if entry.scope.prefix == listing.prefix() && listing.wants(head) {
-                    ids.push(RecordId::from_hash(&listing.scope, *hash));
+                    ids.push(listing.id_of(*hash));
                 }
                 next = Some(Bound::Excluded(*hash));
             }

@@ -6,6 +6,7 @@
 pub(crate) mod address;
 #[cfg(feature = "aspnet")]
 pub(crate) mod aspnet;
+mod call;
 pub(crate) mod connect;
 mod error;
 mod limit;
@@ -18,14 +19,15 @@ pub(crate) mod postgres;
 pub(crate) mod redis;
 mod stored;
 
-use std::{any::Any, time::Duration};
+use std::time::Duration;
 
 pub use async_trait::async_trait;
 
-pub(crate) use self::limit::{within, within_own};
+pub(crate) use self::call::{Action, Purpose, Terms, plain_calls, within};
 #[cfg(feature = "postgres")]
 pub use self::postgres::transaction::Transactions;
 pub use self::{
+    call::{Call, Reply},
     error::StoreError,
     listing::{Listed, Listing},
     stored::Stored,
@@ -38,12 +40,13 @@ pub use crate::{
 /// Keeps records. Implement it with [`macro@async_trait`].
 ///
 /// Each call is atomic, and an expired record counts as absent. The engine may repeat a call or
-/// drop it half-way, and puts its own time limit on it.
+/// drop it half-way, and puts its own time limit on it. Renewals and retried saves come from a
+/// thread and a runtime of the library's own, so a call must not need its first caller's runtime.
 ///
 /// A store that wraps another should also forward the provided methods.
 /// `#[deny(clippy::missing_trait_methods)]` finds one that it forgot.
 #[async_trait]
-pub trait Store: Any + Send + Sync {
+pub trait Store: Send + Sync + 'static {
     /// Reads a record.
     async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError>;
 
@@ -72,6 +75,20 @@ pub trait Store: Any + Send + Sync {
 
     /// Checks that the store answers.
     async fn ping(&self) -> Result<(), StoreError>;
+
+    /// How the engine calls the four methods on a record. The library's stores use what else the
+    /// call says, such as that it is a renewal, or that the service allows eviction.
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        let id = call.id;
+        Ok(match call.action {
+            Action::Get => self.get(id).await?.into(),
+            Action::Insert(record, keep) => self.insert(id, record, keep).await?.into(),
+            Action::Replace(expected, record, keep) => {
+                self.replace(id, expected, record, keep).await?.into()
+            }
+            Action::Delete(expected) => self.delete(id, expected).await?.into(),
+        })
+    }
 
     /// Finds the records that `listing` [picks](Listing::pick), in any order and perhaps more
     /// than once. By default it says that the store cannot list.

@@ -335,7 +335,7 @@ impl Store for AspNetRedisStore {
             let guid = Uuid::try_parse(name.get(name.len().checked_sub(36)?..)?).ok()?;
             let head = entry::head(head)?;
             let head = head.get(..listing.head_bytes()).unwrap_or(&head);
-            listing.wants(head).then(|| RecordId::from_hash(&listing.scope, guid.into_bytes()))
+            listing.wants(head).then(|| listing.id_of(guid.into_bytes()))
         };
         let entries = self.redis.search(listing, Search { stem: self.stem(), head, pick });
         match self.handover {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     record::{Record, Revision},
     request::id::{RecordId, Scope},
-    store::{error::StoreError, limit::within},
+    store::{StoreError, within},
 };
 
 /// Fails on a read-only server, and takes no snapshot, so the handler can still choose its
@@ -44,7 +44,8 @@ impl Transactions {
 
     /// Takes a connection from the service's pool, and begins. After a failover, the pool may be
     /// full of connections to a read-only server, which are closed on the way.
-    pub(crate) async fn reserve(&self, scope: &Scope) -> Result<Open, StoreError> {
+    pub(crate) async fn reserve(&self, limit: Duration) -> Result<Open, StoreError> {
+        let scope = &Scope { timeout: limit, ..Scope::new("") };
         let home =
             self.home.get_or_try_init(|| within(scope.timeout, self.read_home(scope))).await?;
         let (pool, mut stale) = (&self.pools.service, self.pools.service.size());
@@ -73,12 +74,14 @@ impl Transactions {
         id: &RecordId,
         expected: Revision,
         keep: Duration,
+        limit: Duration,
     ) -> Result<bool, StoreError> {
+        let scope = &Scope { timeout: limit, ..Scope::new("") };
         let query = || {
             let query = sqlx::query(sql::RENEW).bind(id.name()).bind(expected.token.cast_signed());
             query.bind(i64::from(expected.sequence)).bind(keep.as_secs_f64())
         };
-        Ok(self.pools.run(Lane::Owners, id.scope(), query).await?.changed == 1)
+        Ok(self.pools.run(Lane::Owners, scope, query).await?.changed == 1)
     }
 }
 

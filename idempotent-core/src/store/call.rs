@@ -1,0 +1,191 @@
+//! One call to a store, with all that the engine can say about it.
+
+use std::{fmt, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{Record, RecordId, Revision, StoreError, Stored};
+
+/// A call to one of a [`Store`](super::Store)'s four methods on a record, with its deadline, its
+/// purpose and the record last written. A store that wraps another passes it on as it is.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub(crate) id: &'a RecordId,
+    pub(crate) action: Action<'a>,
+    pub(crate) purpose: Purpose,
+    pub(crate) terms: Terms,
+    /// When the engine stops waiting.
+    pub(crate) deadline: Instant,
+    /// What this attempt last wrote there, if it is known. It may since have changed.
+    pub(crate) written: Option<&'a Record>,
+}
+
+/// A record comes with the time for which to keep it.
+#[derive(Clone, Copy)]
+pub(crate) enum Action<'a> {
+    Get,
+    Insert(&'a Record, Duration),
+    Replace(Revision, &'a Record, Duration),
+    Delete(Option<Revision>),
+}
+
+/// What a call is for, which decides what it may wait behind and what may refuse it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// A first claim or a takeover. Work starts if it lands.
+    Claim,
+    /// A ping's claim, on a key of its own.
+    Probe,
+    /// Keeps running work's lease, with its steps.
+    Renewal,
+    /// Records how work ended.
+    Save,
+    /// A read, a support call, or taking a claim back.
+    Other,
+}
+
+/// The service's settings that bear on its store.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    /// How long one call may take.
+    pub limit: Duration,
+    pub allows_eviction: bool,
+    /// The ASP.NET layout refuses this.
+    #[cfg_attr(not(feature = "aspnet"), allow(dead_code))]
+    pub encrypts: bool,
+}
+
+/// What a [`Call`] gave.
+#[derive(Debug, Default)]
+pub struct Reply {
+    /// The record that a get or an insert found.
+    pub(crate) found: Option<Stored>,
+    /// Whether a replace or a delete took place.
+    pub(crate) changed: bool,
+}
+
+impl Terms {
+    pub const DEFAULT: Self =
+        Self { limit: Duration::from_secs(2), allows_eviction: false, encrypts: false };
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn new(
+        id: &'a RecordId,
+        action: Action<'a>,
+        purpose: Purpose,
+        terms: Terms,
+    ) -> Self {
+        Self { id, action, purpose, terms, deadline: Instant::now() + terms.limit, written: None }
+    }
+
+    /// For one of the four methods called by itself, as by a wrapper that does not pass calls on.
+    /// Whoever calls it has a time limit of their own.
+    pub(crate) fn plain(id: &'a RecordId, action: Action<'a>) -> Self {
+        let purpose = match action.record() {
+            Some((new, keep)) if new.is_running() && keep > new.retention => {
+                if new.revision.sequence == 0 { Purpose::Claim } else { Purpose::Renewal }
+            }
+            _ if matches!(action, Action::Get) => Purpose::Other,
+            _ => Purpose::Save,
+        };
+        Self::new(id, action, purpose, Terms { limit: Duration::from_secs(60), ..Terms::DEFAULT })
+    }
+
+    /// The record that it is about.
+    pub fn id(&self) -> &RecordId {
+        self.id
+    }
+
+    /// Until when a store may keep it in a queue. A call that is refused unsent needs no undo.
+    pub(crate) fn send_by(&self) -> Instant {
+        self.deadline - self.terms.limit / 4
+    }
+
+    /// Whether a server that may evict must refuse it.
+    pub(crate) fn needs_keeping(&self) -> bool {
+        matches!(self.purpose, Purpose::Claim | Purpose::Probe) && !self.terms.allows_eviction
+    }
+}
+
+impl<'a> Action<'a> {
+    /// What it writes.
+    pub fn record(self) -> Option<(&'a Record, Duration)> {
+        match self {
+            Self::Insert(record, keep) | Self::Replace(_, record, keep) => Some((record, keep)),
+            Self::Get | Self::Delete(_) => None,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::Insert(..) => "insert",
+            Self::Replace(..) => "replace",
+            Self::Delete(_) => "delete",
+        }
+    }
+}
+
+impl Purpose {
+    /// Running work never queues behind the rest.
+    pub fn is_of_running_work(self) -> bool {
+        matches!(self, Self::Renewal | Self::Save)
+    }
+}
+
+impl From<Option<Stored>> for Reply {
+    fn from(found: Option<Stored>) -> Self {
+        Self { found, changed: false }
+    }
+}
+
+impl From<bool> for Reply {
+    fn from(changed: bool) -> Self {
+        Self { found: None, changed }
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.action.name(), self.id)
+    }
+}
+
+/// Fails a call that takes longer than `limit`.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(StoreError::late(limit)))
+}
+
+/// The four methods on a record, for a store that has its own [`call`](super::Store::call). They
+/// are written as `async_trait` would expand them, since it cannot see into a macro.
+macro_rules! plain_calls {
+    () => {
+        $crate::store::plain_calls! {
+            get<>() -> Option<$crate::store::Stored>, found: Get;
+            insert<'r>(record: &'r $crate::store::Record, keep: std::time::Duration)
+                -> Option<$crate::store::Stored>, found: Insert(record, keep);
+            replace<'r>(expected: $crate::store::Revision, record: &'r $crate::store::Record, keep: std::time::Duration)
+                -> bool, changed: Replace(expected, record, keep);
+            delete<>(expected: Option<$crate::store::Revision>) -> bool, changed: Delete(expected);
+        }
+    };
+    ($($name:ident<$($life:lifetime)?>($($argument:ident: $kind:ty),*) -> $output:ty, $field:ident: $action:ident$(($($part:ident),*))?;)*) => {$(
+        fn $name<'s, 'i, $($life,)? 'f>(
+            &'s self,
+            id: &'i $crate::store::RecordId,
+            $($argument: $kind),*
+        ) -> futures::future::BoxFuture<'f, Result<$output, $crate::store::StoreError>>
+        where
+            's: 'f, 'i: 'f, $($life: 'f,)? Self: 'f,
+        {
+            let call = $crate::store::Call::plain(id, $crate::store::Action::$action$(($($part),*))?);
+            Box::pin(async move { Ok(self.call(call).await?.$field) })
+        }
+    )*};
+}
+
+pub(crate) use plain_calls;

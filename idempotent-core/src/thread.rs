@@ -1,0 +1,26 @@
+//! The keeper's thread: one for the process, with a runtime that no handler can block.
+
+use std::{future::pending, sync::OnceLock};
+
+use tokio::runtime::{Builder, Handle};
+
+use crate::store::StoreError;
+
+/// Starts it on first use. It sleeps while it has nothing to do.
+pub(crate) fn runtime() -> Result<&'static Handle, StoreError> {
+    static RUNTIME: OnceLock<Handle> = OnceLock::new();
+    static STARTING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    if let Some(handle) = RUNTIME.get() {
+        return Ok(handle);
+    }
+    let _alone = STARTING.lock();
+    let start = || {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let (handle, thread) = (runtime.handle().clone(), std::thread::Builder::new());
+        thread.name("idempotent-keeper".into()).spawn(move || runtime.block_on(pending::<()>()))?;
+        std::io::Result::Ok(handle)
+    };
+    let handle = RUNTIME.get().cloned().map_or_else(start, Ok);
+    let handle = handle.map_err(|error| StoreError::unavailable(error).unapplied())?;
+    Ok(RUNTIME.get_or_init(|| handle))
+}
