@@ -96,7 +96,7 @@ where
     let span = trace.0.clone();
     let protected = move |context: Rc<Context>| async move {
         let recovers = ask_then_body.is_some();
-        let mut prepared = match prepare(&request, handler.options, route, tap, recovers).await {
+        let prepared = match prepare(&request, handler.options, route, tap, recovers).await {
             Ok(prepared) => prepared,
             Err(stop) => return respond(stop, &request, &trace),
         };
@@ -145,10 +145,10 @@ where
     async fn call(&mut self, attempt: &Attempt) -> Result<HttpResponse, Refusal> {
         #[cfg(feature = "postgres")]
         if self.context.takes_transaction.get() {
-            Box::pin(attempt.reserve_connection()).await?;
+            attempt.reserve_connection().await?;
         }
         if let Some(ask_then_body) = self.ask_then_body.take() {
-            *self.body = Some(Box::pin(ask_then_body(Asker::default())).await.0);
+            *self.body = Some(ask_then_body(Asker::default()).await.0);
         }
         Ok(match self.body.take() {
             Some(body) => body.await.respond_to(self.request).map_into_boxed_body(),

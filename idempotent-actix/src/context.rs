@@ -28,7 +28,6 @@ pub(crate) struct Context {
 
 impl Context {
     /// Marks the request as protected. Fails if it already is.
-    #[inline]
     pub fn attach(request: &HttpRequest) -> Result<Rc<Self>, Refusal> {
         let mut extensions = request.extensions_mut();
         if let Some(outer) = extensions.get::<Rc<Self>>() {

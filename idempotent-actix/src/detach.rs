@@ -25,7 +25,6 @@ pub(crate) fn is_inside_running_work() -> bool {
 }
 
 /// Notes that the work of the [`Detachable`] being polled begins.
-#[inline]
 pub(crate) fn begin_work(context: &Context, attempt: &Attempt) {
     context.attempt.get_or_init(|| attempt.clone());
     IS_WORKING.set(true);
@@ -35,7 +34,6 @@ pub(crate) fn begin_work(context: &Context, attempt: &Attempt) {
 struct Outer(bool);
 
 impl Drop for Outer {
-    #[inline]
     fn drop(&mut self) {
         IS_WORKING.set(self.0);
     }
@@ -49,10 +47,8 @@ pub(crate) struct Detachable<F: Future + 'static> {
 }
 
 impl<F: Future + 'static> Detachable<F> {
-    /// `start` makes the future straight in its box, which spares each request a copy of it.
-    #[inline]
     pub fn new(context: Rc<Context>, span: Span, start: impl FnOnce(Rc<Context>) -> F) -> Self {
-        let future = Box::into_pin(Box::write(Box::new_uninit(), start(context.clone())));
+        let future = Box::pin(start(context.clone()));
         Self { future: Some(future.instrument(span)), context, is_detached: false }
     }
 }

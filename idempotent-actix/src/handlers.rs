@@ -11,7 +11,7 @@ use actix_web::{
     error::UrlGenerationError,
     http::header::{CONTENT_LENGTH, HOST},
 };
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
 use crate::options::Options;
 
@@ -80,12 +80,6 @@ fn what_guards_see(request: &HttpRequest) -> u64 {
     let (host, query) = (request.uri().host(), request.uri().query());
     let from_uri = [host, query].into_iter().flatten().map(|it| hash(it.as_bytes(), 0));
     hashes.chain(from_uri).fold(0, u64::wrapping_add)
-}
-
-/// Inlined, its many copies would cost each request more than the calls do.
-#[inline(never)]
-fn hash(bytes: &[u8], seed: u64) -> u64 {
-    xxh3_64_with_seed(bytes, seed)
 }
 
 fn short(hash: u64) -> [u8; 3] {

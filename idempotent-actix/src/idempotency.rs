@@ -187,7 +187,6 @@ impl Idempotency {
         }
     }
 
-    #[inline]
     pub(crate) fn of(request: &HttpRequest) -> Result<&Self, idempotent_core::Refusal> {
         let wrapped = || request.app_data::<web::Data<Self>>().map(web::Data::get_ref);
         request.app_data().or_else(wrapped).ok_or_else(|| {

@@ -23,7 +23,7 @@ use utoipa::{
     },
 };
 
-const CODES: [RefusalCode; 13] = [
+const CODES: [RefusalCode; 14] = [
     RefusalCode::KeyMissing,
     RefusalCode::KeyInvalid,
     RefusalCode::InProgress,
@@ -37,6 +37,7 @@ const CODES: [RefusalCode; 13] = [
     RefusalCode::NotConfigured,
     RefusalCode::RecordUnreadable,
     RefusalCode::StoreUnavailable,
+    RefusalCode::TimedOut,
 ];
 
 /// A required `Idempotency-Key` header, for `params(..)`.
@@ -112,7 +113,8 @@ fn response(codes: &[RefusalCode]) -> Response {
     let mut response = ResponseBuilder::new()
         .description(format!("Refused: `{}`.", names.join("`, `")))
         .content("application/problem+json", Content::new(Some(problem)));
-    if codes.contains(&RefusalCode::InProgress) || codes.contains(&RefusalCode::StoreUnavailable) {
+    let passing = [RefusalCode::InProgress, RefusalCode::StoreUnavailable, RefusalCode::TimedOut];
+    if passing.iter().any(|code| codes.contains(code)) {
         let header = HeaderBuilder::new()
             .schema(Some(of_type(Type::Integer)))
             .description(Some("Seconds to wait before a retry with the same key."));

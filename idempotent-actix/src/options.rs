@@ -58,14 +58,13 @@ impl Options {
         self.max_request_bytes.or(service.max_request_bytes).unwrap_or(DEFAULT_MAX_REQUEST_BYTES)
     }
 
-    #[inline]
     pub(crate) fn policy(&self, service: &Self, recovers: bool) -> Policy {
         let default = Policy::DEFAULT;
         Policy {
             ttl: self.ttl.or(service.ttl).unwrap_or(default.ttl),
             business_ttl: self.business_ttl.or(service.business_ttl),
             lease: self.lease.or(service.lease).unwrap_or(default.lease),
-            max_run: self.max_run.or(service.max_run).unwrap_or(default.max_run),
+            max_run: self.max_run.or(service.max_run),
             max_hold: self.max_hold.or(service.max_hold).unwrap_or(default.max_hold),
             wait: self.wait.or(service.wait).unwrap_or(default.wait),
             on_unknown: self.on_unknown.or(service.on_unknown).unwrap_or_default(),
@@ -77,7 +76,6 @@ impl Options {
         }
     }
 
-    #[inline]
     pub(crate) fn keeping(&self, service: &Self) -> Keeping {
         let max_bytes = self.max_response_bytes.or(service.max_response_bytes);
         let max_time = self.max_response_time.or(service.max_response_time);

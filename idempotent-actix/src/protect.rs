@@ -73,15 +73,15 @@ pub(crate) async fn prepare(
 
 impl Prepared {
     pub async fn serve(
-        &mut self,
+        &self,
         door: &mut impl Door,
         context: &Context,
         trace: &Trace,
     ) -> Result<HttpResponse, Stop> {
         context.must_finish.set(self.identity.is_some());
         let mut handler = HandlerWork { door, context, keeping: self.keeping, output: None };
-        let mut driver = self.idempotency.0.engine.driver(&self.policy);
-        let answer = driver.drive(&mut self.identity, &mut handler, trace).await;
+        let engine = &self.idempotency.0.engine;
+        let answer = engine.drive(&self.policy, self.identity.as_ref(), &mut handler, trace).await;
         if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
             && let Some(request) = handler.door.request()
         {

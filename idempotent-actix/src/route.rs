@@ -116,13 +116,12 @@ impl RouteValues {
                     let path = Vec::from_iter(path.iter().map(String::as_str));
                     Ok(engine.identify(with_body(named, has_own_key, &path, &query, body)?))
                 };
-                Box::pin(body.reduce(identify)).await?
+                body.reduce(identify).await?
             }
         }))
     }
 
     /// Everything but the fingerprint.
-    #[inline]
     fn name(
         &mut self,
         request: &HttpRequest,
@@ -187,7 +186,6 @@ fn parameters(request: &HttpRequest, own_key: Option<&Key>) -> Option<[Fingerpri
 }
 
 /// A key from the request's own data is left out of its fingerprint.
-#[inline]
 fn with_body(
     mut named: Request,
     has_own_key: bool,

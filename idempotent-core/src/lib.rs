@@ -61,7 +61,7 @@ pub use self::store::aspnet::{AspNetRedisStore, Handover};
 #[cfg(feature = "memcached")]
 pub use self::store::memcached::MemcachedStore;
 #[cfg(feature = "postgres")]
-pub use self::{engine::transaction::Transaction, store::postgres::PostgresStore};
+pub use self::{engine::commit::Transaction, store::postgres::PostgresStore};
 pub use self::{
     engine::{
         Engine,

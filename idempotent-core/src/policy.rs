@@ -6,7 +6,7 @@ use crate::Refusal;
 
 pub(crate) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Every record has an expiry, so this also stands for no limit.
-const MAX_TIME: Duration = Duration::from_secs(3650 * DAY.as_secs());
+pub(crate) const MAX_TIME: Duration = Duration::from_secs(3650 * DAY.as_secs());
 
 /// What happens to a key after a crash, a panic, or an error that is not stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,8 +40,8 @@ pub struct Policy {
     pub business_ttl: Option<Duration>,
     /// How long a silent owner keeps its claim.
     pub lease: Duration,
-    /// How long a live owner renews its lease.
-    pub max_run: Duration,
+    /// After how long work is cancelled.
+    pub max_run: Option<Duration>,
     /// How long a held key waits to be settled.
     pub max_hold: Duration,
     /// How long a duplicate waits.
@@ -64,7 +64,7 @@ impl Policy {
         ttl: Duration::from_secs(60 * 60),
         business_ttl: None,
         lease: Duration::from_secs(20),
-        max_run: Duration::from_secs(10 * 60),
+        max_run: None,
         max_hold: MAX_TIME,
         wait: Duration::from_secs(5),
         on_unknown: OnUnknown::Rerun,
@@ -77,7 +77,6 @@ impl Policy {
     /// The most of a response that is stored, by default.
     pub const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-    #[inline]
     pub(crate) fn validate(&self) -> Result<(), Refusal> {
         let check = |name, time: Duration, least_ms| {
             if (Duration::from_millis(least_ms)..=MAX_TIME).contains(&time) {
@@ -88,12 +87,11 @@ impl Policy {
         check("ttl", self.ttl, 1)?;
         check("business_ttl", self.business_ttl(), 1)?;
         check("lease", self.lease, 1)?;
-        check("max_run", self.max_run, 0)?;
+        check("max_run", self.max_run.unwrap_or(MAX_TIME), 1)?;
         check("max_hold", self.max_hold, 1)?;
         check("wait", self.wait, 0)
     }
 
-    #[inline]
     pub(crate) fn business_ttl(&self) -> Duration {
         self.business_ttl.unwrap_or(self.ttl.max(DAY))
     }
@@ -104,7 +102,6 @@ impl Policy {
     }
 }
 
-#[cold]
 fn out_of_range(name: &str, least_ms: u64) -> Refusal {
     Refusal::not_configured(format!("set `{name}` to between {least_ms} ms and 3650 days"))
 }

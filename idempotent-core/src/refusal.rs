@@ -30,6 +30,8 @@ pub enum RefusalCode {
     RecordUnreadable,
     /// 503: the store did not answer in time, or the service is draining.
     StoreUnavailable,
+    /// 504: the work ran past its limit and was cancelled, so its outcome is unknown.
+    TimedOut,
 }
 
 impl RefusalCode {
@@ -104,6 +106,12 @@ impl RefusalCode {
                 503,
                 "The request cannot be protected just now. Retry with the same key.",
             ),
+            Self::TimedOut => (
+                "timed-out",
+                504,
+                "The work took too long, and may or may not have taken effect. \
+                 Retry with the same key.",
+            ),
         }
     }
 }
@@ -146,6 +154,13 @@ impl Refusal {
         Self::caused(RefusalCode::NotConfigured, anyhow::Error::msg(fix.into()))
     }
 
+    pub(crate) fn timed_out() -> Self {
+        Self::caused(
+            RefusalCode::TimedOut,
+            anyhow::Error::msg("the work ran past `max_run`, and was cancelled"),
+        )
+    }
+
     pub(crate) fn draining() -> Self {
         let detail = "This server is shutting down. Retry with the same key.";
         Self::explained(RefusalCode::StoreUnavailable, detail)
@@ -171,7 +186,7 @@ impl Refusal {
     /// How long to wait, where the same request is likely to succeed soon.
     pub fn retry_after(&self) -> Option<Duration> {
         match self.code {
-            RefusalCode::InProgress => Some(Duration::from_secs(1)),
+            RefusalCode::InProgress | RefusalCode::TimedOut => Some(Duration::from_secs(1)),
             // Polly's three retries then fit its limit of 30 s. A failover may take longer.
             RefusalCode::StoreUnavailable => Some(Duration::from_secs(5)),
             _ => None,

@@ -11,7 +11,6 @@ pub struct Trace(pub Span);
 
 impl Trace {
     /// The engine fills in its fields.
-    #[inline]
     pub fn start() -> Self {
         // Without a subscriber, `tracing` would hand each field and each poll to the `log` crate.
         if LevelFilter::current() < Level::INFO {
@@ -21,7 +20,6 @@ impl Trace {
     }
 
     /// Notes how the request or job was answered.
-    #[inline]
     pub fn answered(&self, outcome: &'static str) {
         self.0.record("outcome", outcome);
         tracing::debug!(parent: &self.0, outcome, "answered");

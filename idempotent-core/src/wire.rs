@@ -1,6 +1,5 @@
 //! Unsigned LEB128 numbers, and byte strings that start with their length.
 
-#[inline]
 pub(crate) fn put_number(out: &mut Vec<u8>, mut number: u64) {
     while number >= 0x80 {
         out.push(number as u8 | 0x80);
@@ -9,7 +8,6 @@ pub(crate) fn put_number(out: &mut Vec<u8>, mut number: u64) {
     out.push(number as u8);
 }
 
-#[inline]
 pub(crate) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     put_number(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
@@ -30,7 +28,6 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied()
     }
 
-    #[inline]
     pub fn number(&mut self) -> Option<u64> {
         let mut number = 0;
         for shift in (0..63).step_by(7) {
@@ -43,7 +40,6 @@ impl<'a> Reader<'a> {
         None
     }
 
-    #[inline]
     pub fn bytes(&mut self) -> Option<&'a [u8]> {
         let length = usize::try_from(self.number()?).ok()?;
         self.0.split_off(..length)

@@ -101,9 +101,8 @@ pub const OPTIONS: &[Declared] = &[
     option("lease_seconds", time("lease", SECOND), "20").means("20",
         "How long a silent server keeps its claim. A shorter lease notices a crash sooner, \
          and mistakes a shorter pause for one."),
-    option("max_run_seconds", Kind::Time { field: "max_run", millis: SECOND, least: 0 }, "600")
-        .means("600", "How long a handler's lease is renewed, so that one that hangs cannot \
-         block its key for good."),
+    option("max_run_seconds", time("max_run", SECOND), "600").means("no limit",
+        "Cancels a handler that takes longer, with a 504. Its outcome is then unknown."),
     option("max_request_bytes", Kind::Bytes, "8 << 20").means("8 MiB",
         "The largest upload that a `web::Payload` or `Multipart` handler, or any behind a filter, \
          can take. It is read in full before the handler starts."),

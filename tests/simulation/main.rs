@@ -81,13 +81,14 @@ async fn storm(world: &Arc<World>, services: &Services) {
             return;
         }
         let service = &mut services.lock()[world.below(3) as usize];
-        match world.below(3) {
+        match world.below(4) {
             0 if crashes => {
                 service.node.crash();
                 world.history.lock().crash(service.process);
                 *service = Service::start(world, process);
             }
             1 => service.node.cut_off(),
+            2 => service.node.block_worker(),
             _ => service.node.pause(),
         }
     }
@@ -172,7 +173,8 @@ fn the_guarantees_hold_for_every_seed() {
     });
     let totals = totals.into_inner();
     println!("{count} seeds: {totals:?}");
-    for what in ["replay", "crash", "outcome-unknown", "business-key-conflict", "verify"] {
+    for what in ["replay", "crash", "blocked", "outcome-unknown", "business-key-conflict", "verify"]
+    {
         assert!(count < 100 || totals.contains_key(what), "no seed had {what}");
     }
 }

@@ -18,6 +18,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{LEASE, Plan, Removed, history::History, ms};
 
+const RUNNING: u8 = 0;
+const FINISHED: u8 = 3;
+
+fn state(record: &Record) -> u8 {
+    record.to_bytes()[13] & 0x0F
+}
+
 pub struct World {
     pub plan: Plan,
     pub history: Mutex<History>,
@@ -72,13 +79,12 @@ impl World {
 
     /// A transaction commits with the write that finishes its record, so there may be only one.
     async fn watch(&self, id: &RecordId) {
-        const FINISHED: u8 = 3;
         let now = self.memory.get(id).await.unwrap().map(|stored| stored.record().clone());
         let (mut finished, mut history) = (self.finished.lock(), self.history.lock());
         match (finished.get(&id.name()), now) {
             (Some(first), now) => history
                 .require(now.as_ref() == Some(first), "a stored result was overwritten or deleted"),
-            (None, Some(now)) if now.to_bytes()[13] & 0x0F == FINISHED => {
+            (None, Some(now)) if state(&now) == FINISHED => {
                 finished.insert(id.name(), now);
                 history.stored(id.operation());
             }
@@ -109,6 +115,8 @@ enum Fate {
 struct Health {
     crashed: bool,
     paused_until: Instant,
+    /// Only its worker stands still, and its keeper goes on.
+    blocked_until: Instant,
     cut_off_until: Instant,
     /// In gentle weather, faults keep far enough apart for a live owner to keep its lease.
     spared_until: Instant,
@@ -124,8 +132,13 @@ pub struct Node {
 impl Node {
     pub fn new(world: Arc<World>) -> Self {
         let now = Instant::now();
-        let health =
-            Health { crashed: false, paused_until: now, cut_off_until: now, spared_until: now };
+        let health = Health {
+            crashed: false,
+            paused_until: now,
+            blocked_until: now,
+            cut_off_until: now,
+            spared_until: now,
+        };
         Self { world, health: Arc::new(Mutex::new(health)) }
     }
 
@@ -149,6 +162,13 @@ impl Node {
         }
     }
 
+    /// For up to three leases, also in gentle weather.
+    pub fn block_worker(&self) {
+        self.world.history.lock().note("blocked", 0);
+        let time = ms(self.world.below(3 * LEASE.as_millis() as u64));
+        self.health.lock().blocked_until = Instant::now() + time;
+    }
+
     pub fn cut_off(&self) {
         if self.may_suffer() {
             self.health.lock().cut_off_until = self.outage_ends();
@@ -159,11 +179,22 @@ impl Node {
         self.health.lock().crashed = true;
     }
 
-    /// Polls `work` only while the node is awake. `None` if the node crashes first.
-    pub async fn host<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn on_worker<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.host(|health| health.paused_until.max(health.blocked_until), work).await
+    }
+
+    /// Polls `work` only once it `wakes`. `None` if the node crashes first.
+    async fn host<T>(
+        &self,
+        wakes: fn(&Health) -> Instant,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
         let (mut work, mut alarm) = (pin!(work), pin!(sleep(Duration::ZERO)));
         poll_fn(|cx| {
-            let Health { crashed, paused_until, .. } = *self.health.lock();
+            let (crashed, paused_until) = {
+                let health = self.health.lock();
+                (health.crashed, wakes(&health))
+            };
             if crashed {
                 return Poll::Ready(None);
             }
@@ -187,8 +218,8 @@ impl Node {
     }
 
     async fn send(&self, id: &RecordId, call: Call) -> Result<Answer, StoreError> {
-        // The engine's background tasks pause and die with their node too.
-        if self.host(async {}).await.is_none() {
+        // The keeper pauses and dies with its node too.
+        if self.host(|health| health.paused_until, async {}).await.is_none() {
             return Err(StoreError::unreadable("crashed"));
         }
         let (world, id, fate) = (self.world.clone(), id.clone(), self.fate());
@@ -248,6 +279,10 @@ impl Store for Node {
         record: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
+        let is_renewal = record.revision().token() == expected.token() && state(record) == RUNNING;
+        if is_renewal && self.world.plan.removed == Removed::Renewal {
+            return Ok(true);
+        }
         Ok(self.send(id, Call::Replace(expected, record.clone(), keep)).await?.1)
     }
 

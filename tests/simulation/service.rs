@@ -12,7 +12,7 @@ use idempotent_core::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    LEASE, Mode, Removed,
+    LEASE, Mode,
     history::{Asker, End, Truth},
     ms,
     network::{Node, World},
@@ -94,14 +94,9 @@ impl Service {
             wait: ms(150),
             on_unknown: if holds { OnUnknown::Hold } else { OnUnknown::Rerun },
             recovers: mode == Mode::Recover,
-            max_run: if world.plan.removed == Removed::Renewal {
-                Duration::ZERO
-            } else {
-                Duration::from_secs(600)
-            },
             ..Policy::DEFAULT
         };
-        let engine = Engine::new(node.clone()).store_timeout(ms(200));
+        let engine = Engine::new(node.clone()).store_timeout(ms(200)).keep_on_this_runtime();
         Self { node, process, world: world.clone(), engine, policy }
     }
 
@@ -113,7 +108,8 @@ impl Service {
             holds: self.policy.on_unknown == OnUnknown::Hold,
             arrived: self.world.history.lock().note(ask.work, self.process),
         };
-        let reply = self.node.host(self.answer(ask, asker)).await.unwrap_or(Ok(Reply::Crashed));
+        let reply =
+            self.node.on_worker(self.answer(ask, asker)).await.unwrap_or(Ok(Reply::Crashed));
         let reply = reply.unwrap_or_else(|refusal| {
             self.world.history.lock().note(refusal.code().as_str(), asker.arrived);
             Reply::Refused(refusal.code())
@@ -132,8 +128,7 @@ impl Service {
         };
         let (identity, trace) = (self.engine.identify(request), Trace::start());
         let mut handler = Handler { service: self, asker, outcome: None };
-        let mut driver = self.engine.driver(&self.policy);
-        match driver.drive(&mut Some(identity), &mut handler, &trace).await? {
+        match self.engine.drive(&self.policy, Some(&identity), &mut handler, &trace).await? {
             Answer::Replayed(response) => {
                 history.lock().replayed(&asker, serde_json::from_slice(response.body()?).unwrap());
                 Ok(Reply::Replayed)

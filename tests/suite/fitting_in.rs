@@ -145,7 +145,7 @@ async fn a_request_made_from_the_openapi_document_works_and_its_refusals_match()
     let responses = operation["responses"].as_object().unwrap();
     assert_eq!(
         Vec::from_iter(responses.keys()),
-        ["200", "400", "409", "410", "413", "422", "424", "500", "503"]
+        ["200", "400", "409", "410", "413", "422", "424", "500", "503", "504"]
     );
     assert!(responses["503"]["headers"]["Retry-After"].is_object());
     let problem = service.client.post("/api/tickets").send().await.json();

@@ -162,26 +162,10 @@ async fn run_unsaved(engine: &Engine, store: &TestStore, id: u32, calls: u32) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failed_save_is_retried_for_ten_minutes_and_no_longer() {
+async fn a_failed_save_is_retried_for_as_long_as_its_record_would_be_kept() {
     let store = TestStore::new();
-    let engine = Engine::new(store.clone());
-    run_unsaved(&engine, &store, 1, 10_000).await;
-    assert!(!engine.drain(Duration::from_secs(599)).await);
+    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    run_unsaved(&engine, &store, 1, 100_000).await;
+    assert!(!engine.drain(Duration::from_secs(3599)).await);
     assert!(engine.drain(Duration::from_secs(3)).await);
-}
-
-#[tokio::test(start_paused = true)]
-async fn failed_saves_wait_within_a_budget() {
-    let store = TestStore::new();
-    let engine = Engine::new(store.clone());
-    // Nothing here yields, so every save is waiting before the first is retried.
-    for id in 0..33_000 {
-        run_unsaved(&engine, &store, id, 1).await;
-    }
-    assert!(engine.drain(Duration::from_secs(1)).await);
-    // Each is charged a little over 4 KiB, of 128 MiB.
-    for (id, is_saved) in [(0, true), (30_000, true), (32_768, false)] {
-        let status = engine.status(&Lookup::new("mail", id)).await.unwrap().unwrap();
-        assert_eq!(status.state == KeyState::Succeeded, is_saved, "{id}");
-    }
 }

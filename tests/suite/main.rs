@@ -18,6 +18,7 @@ mod fitting_in;
 mod holds;
 mod interruptions;
 mod jobs;
+mod keeper;
 mod memcached;
 mod operating;
 mod outcomes;

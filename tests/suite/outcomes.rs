@@ -10,7 +10,7 @@ use idempotent_actix::{
 use idempotent_tests::{
     app::{Runs, Server},
     client::Reply,
-    new_key, until,
+    new_key,
 };
 use serde_json::json;
 
@@ -221,22 +221,6 @@ async fn a_drain_refuses_new_keys_replays_old_ones_and_waits_for_handlers() {
         server.runs.open_gate();
         assert!(idempotency.drain(HOUR).await);
     });
-    server.keyed("/gated", "k").await.is("201 replay");
-}
-
-#[tokio::test]
-async fn a_handler_that_hangs_loses_its_lease_after_the_longest_run() {
-    let idempotency = Idempotency::memory().lease_seconds(1).max_run_seconds(1);
-    let server = Server::start(idempotency.clone(), basic_routes);
-    tokio::join!(server.keyed("/gated", "k"), async {
-        until("the lease lapses", async || {
-            let status = idempotency.status(&Lookup::new("POST /gated", "k")).await.unwrap();
-            status.is_some_and(|status| status.state == KeyState::Unknown)
-        })
-        .await;
-        server.runs.open_gate();
-    });
-    // Nobody took over, so its late save stands.
     server.keyed("/gated", "k").await.is("201 replay");
 }
 

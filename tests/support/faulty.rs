@@ -18,6 +18,7 @@ pub struct Faulty {
     pub inner: TestStore,
     hook: Arc<Mutex<Option<Arc<Hook>>>>,
     calls: Arc<Mutex<Vec<&'static str>>>,
+    most_bytes: Arc<Mutex<Option<usize>>>,
 }
 
 impl Faulty {
@@ -28,6 +29,11 @@ impl Faulty {
         F: Future<Output = Result<(), StoreError>> + Send + 'static,
     {
         *self.hook.lock() = Some(Arc::new(move |call, id| Box::pin(hook(call, id))));
+    }
+
+    /// Fails each save of a finished record that is larger, as a slow link would.
+    pub fn take_results_up_to(&self, bytes: usize) {
+        *self.most_bytes.lock() = Some(bytes);
     }
 
     pub fn mend(&self) {
@@ -71,6 +77,10 @@ impl Store for Faulty {
         record: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
+        let (most, bytes) = (*self.most_bytes.lock(), || record.to_bytes());
+        if most.is_some_and(|most| bytes()[13] == 3 && bytes().len() > most) {
+            return Err(StoreError::unavailable("too slow"));
+        }
         self.enter("replace", id).await?.replace(id, expected, record, keep).await
     }
 

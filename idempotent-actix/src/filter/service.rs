@@ -142,7 +142,7 @@ where
         let mut door =
             Wrapped { inner: self, context: &context, holds: false, at: At::Waiting(request) };
         let served = match prepared {
-            Ok(mut prepared) => {
+            Ok(prepared) => {
                 door.holds = prepared.policy.holds();
                 prepared.serve(&mut door, &context, &trace).await
             }

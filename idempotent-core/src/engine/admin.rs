@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Refusal, RefusalCode,
     record::{Response, State},
-    store::{Listing, Record, RecordId, Revision, StoreError, Stored},
+    store::{Action, Listing, Purpose, Record, RecordId, Revision, StoreError, Stored},
 };
 
 /// How many of a listing's records are read at once.
@@ -50,7 +50,7 @@ impl<'a> Admin<'a> {
 
     /// The records that exist for a key, authority first.
     async fn find(self, lookup: &Lookup) -> Result<Vec<Found>, Refusal> {
-        let Some(own) = self.read(Some(lookup.id(&self.0.scope)?)).await? else {
+        let Some(own) = self.read(Some(lookup.id(&self.0.prefix)?)).await? else {
             return Ok(Vec::new());
         };
         Ok(self.read(business_of(&own)).await?.into_iter().chain([own]).collect())
@@ -92,16 +92,12 @@ impl<'a> Admin<'a> {
     /// Gives an unknown outcome its `result`, or frees the key if there is none.
     pub async fn settle(self, lookup: &Lookup, result: Option<Response>) -> Result<bool, Refusal> {
         let mut found = self.find(lookup).await?;
-        let Some(own @ (id, Stored { record, .. })) = found.last() else { return Ok(false) };
-        // A key's record is listed only while no business record stands for its work.
-        let is_spoken_for = found.len() > 1 && !is_released(&found[0].1);
-        if lookup.listed.is_some_and(|listed| listed != record.revision || is_spoken_for) {
+        let Some((own @ (id, Stored { record, .. }), business)) = found.split_last() else {
             return Ok(false);
-        }
-        if found.iter().any(|(_, stored)| stored.is_live()) {
-            return if lookup.listed.is_some() { Ok(false) } else { Err(in_progress()) };
-        }
-        if !own.1.is_unknown() || !found.iter().all(|(_, it)| it.is_unknown() || is_released(it)) {
+        };
+        if !decide::may_settle(&own.1, business.first().map(|it| &it.1), lookup.listed)
+            .map_err(Refusal::new)?
+        {
             return Ok(false);
         }
         if record.business_key.is_some() && business_of(own).is_none() {
@@ -138,6 +134,10 @@ impl<'a> Admin<'a> {
         Ok(true)
     }
 
+    async fn change(self, id: &RecordId, action: Action<'_>) -> Result<bool, StoreError> {
+        Ok(self.0.call(id, action, Purpose::Other, None).await?.changed)
+    }
+
     /// A store may repeat a call, and then finds what the first one wrote.
     async fn swap(
         self,
@@ -146,12 +146,12 @@ impl<'a> Admin<'a> {
         new: &Record,
         keep: Duration,
     ) -> Result<bool, StoreError> {
-        Ok(self.0.replace(id, old.revision, new, keep).await?
+        Ok(self.change(id, Action::Replace(old.revision, new, keep)).await?
             || self.0.get(id).await?.is_some_and(|now| now.record.revision == new.revision))
     }
 
     pub async fn forget(self, lookup: &Lookup) -> Result<bool, Refusal> {
-        let (mut doomed, mut next) = (Vec::new(), Some(lookup.id(&self.0.scope)?));
+        let (mut doomed, mut next) = (Vec::new(), Some(lookup.id(&self.0.prefix)?));
         while let Some(id) = next.take() {
             let expected = match self.read(Some(id.clone())).await {
                 Ok(None) => break,
@@ -166,10 +166,10 @@ impl<'a> Admin<'a> {
             doomed.insert(0, (id, expected));
         }
         for (id, expected) in &doomed {
-            let is_deleted = match self.0.delete(id, *expected).await {
+            let is_deleted = match self.change(id, Action::Delete(*expected)).await {
                 // Some stores cannot compare a revision without reading the whole record.
                 Err(error) if is_unreadable(&error) && fence_for(&error)? == *expected => {
-                    self.0.delete(id, None).await
+                    self.change(id, Action::Delete(None)).await
                 }
                 deleted => deleted,
             };

@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use super::{
-    lease::Lease,
+    lease::{Lease, Phase},
     results,
     steps::{self, Stage},
 };
@@ -104,6 +104,7 @@ impl Attempt {
                     self.0.confirm("step").await?;
                     self.0.progress.lock().steps.has_unsaved_failure = false;
                 }
+                self.0.make_sure("step").await?;
                 visit.stage = Stage::Running;
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
@@ -119,14 +120,20 @@ impl Attempt {
         Ok(value)
     }
 
+    /// No work ran under it, so it does not count.
+    pub(super) fn uncount(&self) {
+        let number = &mut self.0.progress.lock().standing.number;
+        *number = number.saturating_sub(1).max(1);
+    }
+
     fn enter<'a>(&'a self, name: &'a str) -> Result<(Visit<'a>, Option<bytes::Bytes>), Refusal> {
         let progress = &mut *self.0.progress.lock();
-        if progress.is_over {
+        if progress.phase != Phase::Running {
             return Err(Refusal::new(RefusalCode::InProgress));
         }
         // A saved step would outlive the rollback of the writes that it follows.
         #[cfg(feature = "postgres")]
-        if progress.transaction.has_begun() {
+        if self.0.transaction.has_begun() {
             return Err(Refusal::not_configured("run every step before the transaction begins"));
         }
         let (stage, saved) = progress.steps.enter(name, &mut progress.standing.steps)?;

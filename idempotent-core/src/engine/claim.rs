@@ -7,14 +7,16 @@ use std::{
 };
 
 use super::{
+    Engine,
     decide::{self, Bid, Doubt},
-    writes::{Change, Purpose, Write, Writer},
+    keeper::Chore,
+    write::Write,
 };
 use crate::{
     policy::Policy,
     record::{Response, State},
     request::{Identity, Target},
-    store::{Record, Revision, StoreError, Stored},
+    store::{Action, Purpose, Record, Revision, StoreError, Stored},
 };
 
 /// Each `RandomState` has keys of its own, without a system call. The time keeps apart copies of
@@ -23,34 +25,21 @@ pub(super) fn new_token(now: SystemTime) -> u64 {
     RandomState::new().hash_one(now)
 }
 
-pub(super) enum Race {
-    Won,
-    /// With the record that is there now.
-    LostTo(Option<Stored>),
-}
-
+/// If it is dropped where it may have landed, the keeper takes it back.
 pub(super) struct Claim<'a> {
-    pub record: Box<Record>,
-    keep: Duration,
-    undo: Undo<'a>,
-}
-
-/// Dropping it takes a claim back in the background, if that may have landed.
-struct Undo<'a> {
-    writer: &'a Arc<Writer>,
+    engine: &'a Engine,
     target: &'a Target,
-    revision: Revision,
-    /// What the claim replaces.
+    pub record: Arc<Record>,
+    keep: Duration,
+    /// What it replaces.
     previous: Option<Stored>,
-    is_needed: bool,
+    may_have_landed: bool,
 }
 
 impl<'a> Claim<'a> {
-    #[inline]
     pub fn new(
-        writer: &'a Arc<Writer>,
-        identity: &Identity,
-        target: &'a Target,
+        engine: &'a Engine,
+        (identity, target): (&Identity, &'a Target),
         policy: &Policy,
         holds: bool,
         previous: Option<Stored>,
@@ -58,106 +47,88 @@ impl<'a> Claim<'a> {
         let now = SystemTime::now();
         let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let bid = Bid { token: new_token(now), unix_millis: since_1970.as_millis() as u64, holds };
-        let record = Box::new(decide::claim(identity, target, policy, bid, previous.as_ref()));
+        let record = Arc::new(decide::claim(identity, target, policy, bid, previous.as_ref()));
         let keep = decide::keep(&record, target, policy);
-        let undo = Undo { writer, target, revision: record.revision, previous, is_needed: true };
-        Self { record, keep, undo }
+        Self { engine, target, record, keep, previous, may_have_landed: false }
     }
 
-    /// Writes it where there is no record. Otherwise returns the one that is there.
-    pub async fn insert(&mut self) -> Result<Option<Stored>, StoreError> {
-        let Undo { writer, target, .. } = self.undo;
-        let found = writer.records.insert(&target.id, &self.record, self.keep).await;
-        let found = found.inspect_err(|error| self.undo.is_needed = error.may_have_landed)?;
-        let other = found.filter(|found| !self.is(found));
-        self.undo.is_needed = other.is_none();
-        Ok(other)
+    /// Writes it where there is no record, or over the previous one. If another write came first,
+    /// gives what is there now in its place.
+    pub async fn write(mut self) -> Result<Result<Self, Option<Stored>>, StoreError> {
+        let (records, id) = (&self.engine.records, &self.target.id);
+        let action = match &self.previous {
+            None => Action::Insert(&self.record, self.keep),
+            Some(previous) => Action::Replace(previous.record.revision, &self.record, self.keep),
+        };
+        self.may_have_landed = true;
+        let reply = records.call(id, action, Purpose::Claim, None).await;
+        let reply = reply.inspect_err(|error| self.may_have_landed = error.may_have_landed)?;
+        let found = match (&self.previous, reply.found) {
+            (None, None) => return Ok(Ok(self)),
+            (Some(_), _) if reply.changed => return Ok(Ok(self)),
+            (None, found) => found,
+            (Some(_), _) => records.get(id).await?,
+        };
+        // A store may repeat a call, and then finds what the first one wrote.
+        self.may_have_landed =
+            found.as_ref().is_some_and(|it| it.record.revision == self.record.revision);
+        Ok(if self.may_have_landed { Ok(self) } else { Err(found) })
     }
 
-    /// Writes it over the previous record, unless another write comes first.
-    pub async fn take_over(&mut self) -> Result<Race, StoreError> {
-        let (records, id) = (&self.undo.writer.records, &self.undo.target.id);
-        let expected = self.undo.previous.as_ref().map_or(&self.record, |it| &it.record).revision;
-        let swapped = records.replace(id, expected, &self.record, self.keep).await;
-        if swapped.inspect_err(|error| self.undo.is_needed = error.may_have_landed)? {
-            return Ok(Race::Won);
-        }
-        let now = records.get(id).await?;
-        self.undo.is_needed = now.as_ref().is_some_and(|now| self.is(now));
-        Ok(if self.undo.is_needed { Race::Won } else { Race::LostTo(now) })
-    }
-
-    /// A store may repeat a call, and then finds what the first one wrote.
-    #[inline]
-    fn is(&self, found: &Stored) -> bool {
-        found.record.revision == self.record.revision
-    }
-
-    #[inline]
     pub fn doubt(&self) -> Doubt {
-        decide::doubt(&self.record, self.undo.previous.as_ref())
+        decide::doubt(&self.record, self.previous.as_ref())
     }
 
     /// Keeps the claim, for work to run under.
-    #[inline]
-    pub fn into_record(mut self) -> Box<Record> {
-        self.undo.is_needed = false;
-        self.record
+    pub fn into_record(mut self) -> Arc<Record> {
+        self.may_have_landed = false;
+        self.record.clone()
     }
 
-    /// Takes back a claim that is known to have landed.
-    pub async fn give_back(mut self) {
-        let change = self.undo.previous.take().map_or(Change::Delete, restore);
-        self.end(change).await;
+    /// Takes it back before its request is answered.
+    pub async fn give_back(self) {
+        let previous = self.previous.clone();
+        self.end(previous.map(|it| (*it.record, it.expires_in))).await;
     }
 
     /// Stores the response that the business record already has.
     pub async fn finish_with(self, response: Response, policy: &Policy) {
         let revision = Revision { sequence: 1, ..self.record.revision };
         let record = self.record.successor(revision, State::Finished(response));
-        let keep = decide::keep(&record, self.undo.target, policy);
-        self.end(Change::Put(record.into(), keep)).await;
+        let keep = decide::keep(&record, self.target, policy);
+        self.end(Some((record, keep))).await;
     }
 
-    async fn end(mut self, change: Change) {
-        self.undo.is_needed = false;
-        let write = self.undo.write(self.record.revision, change);
-        self.undo.writer.pending(Purpose::Undo, [Some(write), None]).flush().await;
+    async fn end(mut self, new: Option<(Record, Duration)>) {
+        let write = self.write_over(self.record.revision, new);
+        self.may_have_landed = write.send(&self.engine.records, Purpose::Other).await.is_err();
     }
-}
 
-impl Undo<'_> {
-    #[cold]
-    fn start(&mut self) {
-        let Some(mut old) = self.previous.take() else {
-            let vacant = decide::vacant(self.target, self.revision.token);
-            return self.writer.vacate(&self.target.id, vacant);
+    fn write_over(&self, expected: Revision, new: Option<(Record, Duration)>) -> Write {
+        Write { id: self.target.id.clone(), expected, new, written: None }
+    }
+
+    fn undo(&mut self) -> Chore {
+        let Some(Stored { record: mut old, expires_in }) = self.previous.take() else {
+            let vacant = decide::vacant(self.target, self.record.revision.token);
+            return Chore::Vacate(self.target.id.clone(), vacant.into());
         };
         // A takeover that is still on its way would make a released key look abandoned. Moving
         // the old record on by one write keeps it out, as a vacant record keeps out an insert.
-        let fence = (old.record.state == State::Released).then(|| {
-            let expected = old.record.revision;
-            old.record.revision.sequence = expected.sequence.saturating_add(1);
-            self.write(expected, restore(old.clone()))
+        let fence = (old.state == State::Released).then(|| {
+            let expected = old.revision;
+            old.revision.sequence = expected.sequence.saturating_add(1);
+            self.write_over(expected, Some(((*old).clone(), expires_in)))
         });
-        let undo = self.write(self.revision, restore(old));
-        drop(self.writer.pending(Purpose::Undo, [fence, Some(undo)]));
-    }
-
-    fn write(&self, expected: Revision, change: Change) -> Write {
-        Write { id: self.target.id.clone(), expected, change }
+        let restore = self.write_over(self.record.revision, Some((*old, expires_in)));
+        Chore::Undo(fence.into_iter().chain([restore]).collect())
     }
 }
 
-fn restore(previous: Stored) -> Change {
-    Change::Restore(previous.record, previous.expires_in)
-}
-
-impl Drop for Undo<'_> {
-    #[inline]
+impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        if self.is_needed {
-            self.start();
+        if self.may_have_landed {
+            self.engine.keeper.retry(&self.engine.records, self.undo());
         }
     }
 }

@@ -31,10 +31,19 @@ pub(super) enum Verdict {
     TakeOver,
 }
 
-/// `holds` is whether this request holds unknown outcomes.
-#[inline]
-pub(super) fn on_found(target: &Target, policy: &Policy, holds: bool, found: &Stored) -> Verdict {
+/// `holds` is whether this request holds unknown outcomes. `is_rival` says whether the handler with
+/// a mark serves the operation beside this one, since guards can put several on one route.
+pub(super) fn on_found(
+    target: &Target,
+    policy: &Policy,
+    holds: bool,
+    found: &Stored,
+    is_rival: impl Fn([u8; 6]) -> bool,
+) -> Verdict {
     let record = &found.record;
+    if other_handler(target, record).is_some_and(is_rival) {
+        return Verdict::Refuse(other_work(target));
+    }
     if let Some(code) = mismatch(target, record).filter(|_| binds(target, record)) {
         return Verdict::Refuse(code);
     }
@@ -77,7 +86,7 @@ fn binds(target: &Target, record: &Record) -> bool {
     !(record.is_vacant() || did_nothing && mismatch(target, record).is_some())
 }
 
-pub(super) fn other_work(target: &Target) -> RefusalCode {
+fn other_work(target: &Target) -> RefusalCode {
     if target.is_business() {
         RefusalCode::BusinessKeyConflict
     } else {
@@ -87,8 +96,7 @@ pub(super) fn other_work(target: &Target) -> RefusalCode {
 
 /// The mark of the record's handler, if that is not the request's. Its first half is the handler,
 /// and its second the headers, which must differ too for a guard to have chosen.
-#[inline]
-pub(super) fn other_handler(target: &Target, record: &Record) -> Option<[u8; 6]> {
+fn other_handler(target: &Target, record: &Record) -> Option<[u8; 6]> {
     let (own, other) =
         target.marks.handler.zip(record.marks.handler).filter(|_| !record.is_vacant())?;
     (own[..3] != other[..3] && own[3..] != other[3..]).then_some(other)
@@ -103,7 +111,6 @@ pub(super) struct Bid {
 }
 
 /// The running record that claims `target`, in the place of `previous`.
-#[inline]
 pub(super) fn claim(
     identity: &Identity,
     target: &Target,
@@ -157,7 +164,6 @@ fn defers_to_business(target: &Target, policy: &Policy, previous: &Stored) -> bo
 }
 
 /// Only a record that may have to wait for a person says whose it is.
-#[inline]
 fn origin(identity: &Identity, target: &Target, record: &Record, started: u64) -> Origin {
     let (id, holds) = (&identity.key.id, record.hold);
     let checks = record.checks.filter(|_| target.business_key.is_none());
@@ -193,7 +199,6 @@ pub(super) enum Start {
 }
 
 /// A claim is in doubt if it replaced an attempt that may have done the work.
-#[inline]
 pub(super) fn on_claimed(policy: &Policy, key: Doubt, business: Option<Doubt>) -> Start {
     match (key, business) {
         (Doubt::None, None | Some(Doubt::None)) => Start::Run,
@@ -211,7 +216,6 @@ pub(super) enum Doubt {
     Held,
 }
 
-#[inline]
 pub(super) fn doubt(claim: &Record, previous: Option<&Stored>) -> Doubt {
     match claim.follows_unknown && previous.is_some_and(Stored::is_unknown) {
         false => Doubt::None,
@@ -289,6 +293,11 @@ pub(super) fn on_ending(
     }
 }
 
+/// The fate of claims under which no work began. They must not lift an earlier attempt's doubt.
+pub(super) fn on_withdrawal(standing: &Standing) -> Fate {
+    if standing.follows_unknown { Fate::Unknown } else { Fate::Free }
+}
+
 /// The fate of work whose transaction is known to have rolled back at its commit.
 #[cfg(feature = "postgres")]
 pub(super) fn on_rollback(trail: Trail) -> Fate {
@@ -304,7 +313,6 @@ pub(super) fn commits(ending: Ending, overruled: Option<Disposition>) -> bool {
 }
 
 /// The state that a fate leaves, with `result` if it is stored. `None` deletes the record.
-#[inline]
 pub(super) fn state_after(fate: Fate, result: Option<Response>, has_steps: bool) -> Option<State> {
     match (fate, result) {
         (Fate::Store, Some(result)) => Some(State::Finished(result)),
@@ -324,9 +332,8 @@ pub(super) struct Standing {
     pub steps: Vec<Step>,
 }
 
-/// The record that follows `claim`. It holds everything saved so far, so a later write makes up
-/// for one that was lost.
-#[inline]
+/// The record that follows `claim`, but for its sequence number. It holds everything saved so far,
+/// so a later write makes up for one that was lost.
 pub(super) fn next(
     identity: &Identity,
     target: &Target,
@@ -334,8 +341,7 @@ pub(super) fn next(
     (claim, standing): (&Record, &Standing),
     state: State,
 ) -> Record {
-    let revision = Revision { sequence: standing.sequence, ..claim.revision };
-    let mut record = Record { attempt: standing.number, ..claim.successor(revision, state) };
+    let mut record = Record { attempt: standing.number, ..claim.successor(claim.revision, state) };
     if record.response().is_none() {
         record.hold = standing.hold;
         record.follows_unknown = standing.follows_unknown;
@@ -352,7 +358,6 @@ pub(super) fn next(
 }
 
 /// How long the store keeps a record. What a running one has beyond its retention is its lease.
-#[inline]
 pub(super) fn keep(record: &Record, target: &Target, policy: &Policy) -> Duration {
     match record.state {
         State::Finished(_) => ttl(target, policy),
@@ -361,9 +366,26 @@ pub(super) fn keep(record: &Record, target: &Target, policy: &Policy) -> Duratio
     }
 }
 
-#[inline]
 fn ttl(target: &Target, policy: &Policy) -> Duration {
     if target.is_business() { policy.business_ttl() } else { policy.ttl }
+}
+
+/// Whether a person may settle a key. `own` is its record, and `business` its business key's.
+/// With `listed`, only the outcome that had that revision may be settled.
+pub(super) fn may_settle(
+    own: &Stored,
+    business: Option<&Stored>,
+    listed: Option<Revision>,
+) -> Result<bool, RefusalCode> {
+    // A key's record is listed only while no business record stands for its work.
+    let standing = business.filter(|it| it.record.state != State::Released);
+    match listed {
+        Some(listed) => Ok(listed == own.record.revision && standing.is_none() && own.is_unknown()),
+        None if own.is_live() || business.is_some_and(Stored::is_live) => {
+            Err(RefusalCode::InProgress)
+        }
+        None => Ok(own.is_unknown() && standing.is_none_or(Stored::is_unknown)),
+    }
 }
 
 /// What a person's answer makes of an unknown outcome: `result`, or a free key with its steps.

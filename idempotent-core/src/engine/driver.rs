@@ -1,27 +1,27 @@
-//! The one path of every request and job: claim, run under a lease, finish.
+//! The one path of every request and job: claim, run, finish.
 //!
 //! It calls the store and the work, and asks `decide` what each answer means.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 pub use super::decide::Ending;
 use super::{
+    Engine,
     attempt::Attempt,
-    claim::{Claim, Race},
+    claim::Claim,
     decide::{self, Fate, Start, Verdict},
-    lease::{Claims, Lease, Tenure},
-    waiting::Rooms,
-    writes::{MAX_RACES, Writer},
+    lease::{Claims, Tenure},
+    write::MAX_RACES,
 };
 use crate::{
     Refusal, RefusalCode,
     policy::Policy,
     record::{Response, State},
     request::{Identity, Target},
-    store::{RecordId, StoreError, Stored},
+    store::{Action, Purpose, RecordId, StoreError, Stored},
     telemetry::{self, Trace},
 };
 
@@ -67,289 +67,252 @@ pub enum Answer {
     Replayed(Response),
 }
 
-/// How the claims ended.
-enum Begun<'a> {
-    Claimed(Claims, Start),
+/// What came of trying to claim.
+enum Taken<'a, C> {
+    Claimed(C),
     Finished(Response),
     /// Another attempt runs under this record.
     Busy(&'a RecordId),
 }
 
-/// How the claim on one record ended.
-enum Taken<'a> {
-    Claimed(Claim<'a>),
-    Finished(Response),
-    Busy,
-}
-
-enum Stop {
-    Refused(Refusal),
-    StoreFailed(StoreError),
-    /// Another handler made the record. If that is a rival, the request gets this refusal.
-    OtherHandler([u8; 6], RefusalCode),
-}
-
-impl From<StoreError> for Stop {
-    fn from(error: StoreError) -> Self {
-        Self::StoreFailed(error)
-    }
-}
-
-fn refuse(code: RefusalCode) -> Stop {
-    Stop::Refused(Refusal::new(code))
-}
-
 /// One request on its way.
-pub struct Driver<'a> {
-    writer: &'a Arc<Writer>,
-    rooms: &'a Rooms,
+pub(super) struct Driver<'a, W> {
+    engine: &'a Engine,
     policy: &'a Policy,
+    work: &'a mut W,
     /// Makes a drain wait for this request. `None` while it waits, and once a drain has begun.
     admission: Option<TaskTrackerToken>,
-    /// The marks of handlers that have turned out to be no rivals.
-    earlier_names: Vec<[u8; 6]>,
+    /// A key that is known to be in use never runs unprotected.
+    has_met_record: bool,
 }
 
-impl<'a> Driver<'a> {
-    #[inline]
-    pub(super) fn new(writer: &'a Arc<Writer>, rooms: &'a Rooms, policy: &'a Policy) -> Self {
-        Self { writer, rooms, policy, admission: None, earlier_names: Vec::new() }
+impl<'a, W: Work> Driver<'a, W> {
+    pub fn new(engine: &'a Engine, policy: &'a Policy, work: &'a mut W) -> Self {
+        Self { engine, policy, work, admission: None, has_met_record: false }
     }
 
-    /// `keyed` is `None` for a request that has no key and needs none. It is taken if work runs.
+    /// `identity` is `None` for a request that has no key and needs none.
     pub async fn drive(
-        &mut self,
-        keyed: &mut Option<Identity>,
-        work: &mut impl Work,
+        mut self,
+        identity: Option<&'a Identity>,
         trace: &Trace,
     ) -> Result<Answer, Refusal> {
-        let Some(identity) = &*keyed else {
-            self.admission = self.writer.admit(self.policy);
-            return Box::pin(self.run_unprotected(None, "no-key", work)).await;
-        };
         self.policy.validate()?;
+        let Some(identity) = identity else {
+            self.admission = self.engine.keeper.admit(self.policy);
+            return self.run_unprotected(None, "no-key").await;
+        };
         trace.0.record("operation", identity.key.id.operation());
         trace.0.record("record", tracing::field::debug(&identity.key.id));
-
-        let begun = loop {
-            let mut begun = self.begin(identity, None).await;
-            if let Ok(Begun::Busy(id)) = begun {
-                // Rare and large futures are boxed, here and below, since every replay carries this.
-                begun = Box::pin(self.wait(identity, id)).await;
-            }
-            match begun {
-                Err(Stop::OtherHandler(mark, _)) if !work.has_rival(mark) => {
-                    self.earlier_names.push(mark)
+        loop {
+            let (claims, start) = match self.claim_or_wait(identity).await {
+                Ok(Taken::Claimed(claimed)) => claimed,
+                Ok(Taken::Finished(response)) => return Ok(Answer::Replayed(response)),
+                Ok(Taken::Busy(_)) => return Err(Refusal::new(RefusalCode::InProgress)),
+                Err(error) if self.may_run_despite(&error) => {
+                    tracing::warn!(
+                        cause = error.to_string(),
+                        "running unprotected: the store failed"
+                    );
+                    return self.run_unprotected(Some(identity), "store-error").await;
                 }
-                begun => break begun,
+                Err(error) => return Err(error.into()),
+            };
+            // From here on the keeper renews the lease.
+            let tenure = Tenure::start(self.engine, self.policy, Some(identity), Some(claims));
+            let Err(refusal) = tenure.lease.make_sure("start").await else {
+                return self.run(tenure, start).await;
+            };
+            tenure.withdraw();
+            // If another request has taken the key over, this one is now its duplicate.
+            if refusal.code() != RefusalCode::InProgress {
+                return Err(refusal);
             }
-        };
-        match begun {
-            Ok(Begun::Claimed(claims, start)) => {
-                let lease = Lease::new(self.writer, self.policy, keyed.take(), Some(claims));
-                Box::pin(self.run(lease, start, work)).await
-            }
-            Ok(Begun::Finished(response)) => Ok(Answer::Replayed(response)),
-            Ok(Begun::Busy(_)) => Err(Refusal::new(RefusalCode::InProgress)),
-            Err(Stop::StoreFailed(error)) if self.may_run_despite(&error, identity) => {
-                tracing::warn!(cause = error.to_string(), "running unprotected: the store failed");
-                Box::pin(self.run_unprotected(keyed.take(), "store-error", work)).await
-            }
-            Err(Stop::StoreFailed(error)) => Err(error.into()),
-            Err(Stop::OtherHandler(_, code)) => Err(Refusal::new(code)),
-            Err(Stop::Refused(refusal)) => Err(refusal),
+            self.has_met_record = true;
         }
     }
 
-    /// A key that is known to be in use never runs unprotected.
-    fn may_run_despite(&self, error: &StoreError, identity: &Identity) -> bool {
-        let is_in_use =
-            error.is_in_use || identity.key.id.was_seen() || identity.authority().id.was_seen();
-        self.policy.run_on_store_error && error.is_outage && !is_in_use && self.admission.is_some()
+    /// Claims again each time that a running attempt ends, until the policy's wait is over.
+    async fn claim_or_wait(
+        &mut self,
+        identity: &'a Identity,
+    ) -> Result<Taken<'a, (Claims, Start)>, StoreError> {
+        let (mut seen, mut seat, mut deadline) = (None, None, None);
+        loop {
+            let taken = self.claim(identity, seen).await?;
+            let Taken::Busy(id) = taken else { return Ok(taken) };
+            self.admission = None;
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.policy.wait);
+            let seat = self.engine.rooms.join(id, &mut seat);
+            seen = seat.wait(&self.engine.records, deadline).await?.map(|found| (id, found));
+        }
     }
 
     /// Claims the key's record, then the business key's. `seen` is a record that was just read.
-    async fn begin<'i>(
+    async fn claim(
         &mut self,
-        identity: &'i Identity,
-        seen: Option<(&RecordId, Stored)>,
-    ) -> Result<Begun<'i>, Stop> {
-        self.admission = self.writer.admit(self.policy);
-        let (since, holds) = (Instant::now(), self.policy.holds());
-        let (seen_key, seen_business) = match seen {
-            Some((id, stored)) if id.hash() == identity.key.id.hash() => (Some(stored), None),
-            other => (None, other.map(|(_, stored)| stored)),
-        };
-        let key = match self.take(identity, &identity.key, holds, seen_key).await? {
+        identity: &'a Identity,
+        mut seen: Option<(&RecordId, Stored)>,
+    ) -> Result<Taken<'a, (Claims, Start)>, StoreError> {
+        self.admission = self.engine.keeper.admit(self.policy);
+        let mut seen =
+            |target: &Target| seen.take_if(|it| it.0.hash() == target.id.hash()).map(|it| it.1);
+        let (since, target) = (Instant::now(), &identity.key);
+        let key = match self.take((identity, target), self.policy.holds(), seen(target)).await? {
             Taken::Claimed(claim) => claim,
-            Taken::Finished(response) => return Ok(Begun::Finished(response)),
-            Taken::Busy => return Ok(Begun::Busy(&identity.key.id)),
+            Taken::Finished(response) => return Ok(Taken::Finished(response)),
+            Taken::Busy(id) => return Ok(Taken::Busy(id)),
         };
-        let Some(target) = &identity.business else {
-            let start = decide::on_claimed(self.policy, key.doubt(), None);
-            let claims = Claims { since, key: key.into_record(), business: None };
-            return Ok(Begun::Claimed(claims, start));
-        };
-
-        Box::pin(async move {
-            let begun = match self.take(identity, target, key.record.hold, seen_business).await {
-                Ok(Taken::Claimed(business)) => {
-                    let start =
-                        decide::on_claimed(self.policy, key.doubt(), Some(business.doubt()));
-                    if start != Start::Refuse {
-                        let (key, business) = (key.into_record(), Some(business.into_record()));
-                        return Ok(Begun::Claimed(Claims { since, key, business }, start));
-                    }
-                    business.give_back().await;
-                    Err(refuse(RefusalCode::OutcomeUnknown))
-                }
+        let mut business = None;
+        if let Some(target) = identity.business.as_deref() {
+            match self.take((identity, target), key.record.hold, seen(target)).await {
+                Ok(Taken::Claimed(claim)) => business = Some(claim),
                 Ok(Taken::Finished(response)) => {
                     key.finish_with(response.clone(), self.policy).await;
-                    return Ok(Begun::Finished(response));
+                    return Ok(Taken::Finished(response));
                 }
-                Ok(Taken::Busy) => Ok(Begun::Busy(&target.id)),
-                // Dropping the claim gives it back without a second wait for a failing store.
-                Err(Stop::StoreFailed(error)) if error.is_outage => return Err(error.into()),
-                Err(stop) => Err(stop),
-            };
-            key.give_back().await;
-            begun
-        })
-        .await
+                Ok(Taken::Busy(id)) => {
+                    key.give_back().await;
+                    return Ok(Taken::Busy(id));
+                }
+                // The keeper takes the key back, without a second wait for a failing store.
+                Err(error) if error.is_outage => return Err(error),
+                Err(error) => {
+                    key.give_back().await;
+                    return Err(error);
+                }
+            }
+        }
+        let start =
+            decide::on_claimed(self.policy, key.doubt(), business.as_ref().map(Claim::doubt));
+        if start == Start::Refuse {
+            for claim in business.into_iter().chain([key]) {
+                claim.give_back().await;
+            }
+            return Err(refuse(RefusalCode::OutcomeUnknown));
+        }
+        let (key, business) = (key.into_record(), business.map(Claim::into_record));
+        Ok(Taken::Claimed((Claims { since, key, business }, start)))
     }
 
     /// Claims one record, if what is there allows it.
-    async fn take<'i>(
-        &self,
-        identity: &'i Identity,
-        target: &'i Target,
+    async fn take(
+        &mut self,
+        (identity, target): (&'a Identity, &'a Target),
         holds: bool,
         mut seen: Option<Stored>,
-    ) -> Result<Taken<'i>, Stop>
-    where
-        'a: 'i,
-    {
-        let (writer, policy) = (self.writer, self.policy);
-        let claim = |previous| Claim::new(writer, identity, target, policy, holds, previous);
-        let draining = || Stop::Refused(Refusal::draining());
-        for _ in 0..MAX_RACES {
-            let found = match seen.take() {
-                Some(found) => found,
-                None if self.admission.is_none() => {
-                    Box::pin(writer.records.get(&target.id)).await?.ok_or_else(draining)?
-                }
-                None => {
-                    let mut first = claim(None);
-                    match first.insert().await? {
-                        None => return Ok(Taken::Claimed(first)),
-                        Some(found) => found,
+    ) -> Result<Taken<'a, Claim<'a>>, StoreError> {
+        let (engine, policy, id) = (self.engine, self.policy, &target.id);
+        for _ in 0..=MAX_RACES {
+            if let Some(found) = seen.take() {
+                self.has_met_record = true;
+                match decide::on_found(target, policy, holds, &found, |mark| {
+                    self.work.has_rival(mark)
+                }) {
+                    Verdict::Replay if let State::Finished(response) = found.record.state => {
+                        return Ok(Taken::Finished(response));
                     }
-                }
-            };
-            self.check_handler(target, &found)?;
-            target.id.note_seen();
-            match decide::on_found(target, policy, holds, &found) {
-                Verdict::Replay if let State::Finished(response) = found.record.state => {
-                    return Ok(Taken::Finished(response));
-                }
-                Verdict::Replay | Verdict::Wait => return Ok(Taken::Busy),
-                Verdict::Refuse(code) => return Err(refuse(code)),
-                Verdict::MarkHeld => {
-                    let held = Box::new(decide::held(identity, target, policy, *found.record));
-                    let mark =
-                        writer.records.replace(&target.id, held.revision, &held, held.retention);
-                    if Box::pin(mark).await? {
-                        return Err(refuse(RefusalCode::OutcomeUnknown));
+                    Verdict::Replay | Verdict::Wait => return Ok(Taken::Busy(id)),
+                    Verdict::Refuse(code) => return Err(refuse(code)),
+                    Verdict::MarkHeld => {
+                        let held = decide::held(identity, target, policy, *found.record);
+                        let mark = Action::Replace(held.revision, &held, held.retention);
+                        if engine.records.call(id, mark, Purpose::Other, None).await?.changed {
+                            return Err(refuse(RefusalCode::OutcomeUnknown));
+                        }
                     }
-                }
-                Verdict::TakeOver if self.admission.is_none() => return Err(draining()),
-                Verdict::TakeOver => {
-                    let mut takeover = claim(Some(found));
-                    match Box::pin(takeover.take_over()).await? {
-                        Race::Won => return Ok(Taken::Claimed(takeover)),
-                        Race::LostTo(now) => seen = now,
-                    }
+                    Verdict::TakeOver => seen = Some(found),
                 }
             }
+            seen = match self.check_room() {
+                Ok(()) => match Claim::new(engine, (identity, target), policy, holds, seen)
+                    .write()
+                    .await?
+                {
+                    Ok(claim) => return Ok(Taken::Claimed(claim)),
+                    Err(found) => found,
+                },
+                Err(no_room) if seen.is_some() => return Err(no_room),
+                // A finished key still replays.
+                Err(no_room) => Some(engine.records.get(id).await?.ok_or(no_room)?),
+            };
         }
         // Others won every race.
-        Ok(Taken::Busy)
+        Ok(Taken::Busy(id))
     }
 
-    /// Guards can put several handlers on one route, and one must not replay another.
-    #[inline]
-    fn check_handler(&self, target: &Target, found: &Stored) -> Result<(), Stop> {
-        match decide::other_handler(target, &found.record) {
-            Some(mark) if !self.earlier_names.contains(&mark) => {
-                target.id.note_seen();
-                Err(Stop::OtherHandler(mark, decide::other_work(target)))
-            }
-            _ => Ok(()),
+    /// New work is refused during a drain, and while saves are behind.
+    fn check_room(&self) -> Result<(), StoreError> {
+        match self.admission {
+            Some(_) => self.engine.keeper.check_room(),
+            None => Err(StoreError::refusing(Refusal::draining())),
         }
     }
 
-    /// Begins again each time that the running attempt ends, until the policy's wait is over.
-    async fn wait<'i>(
-        &mut self,
-        identity: &'i Identity,
-        mut busy_with: &'i RecordId,
-    ) -> Result<Begun<'i>, Stop> {
-        let deadline = Instant::now() + self.policy.wait;
-        let mut place = self.rooms.join(busy_with);
-        loop {
-            self.admission = None;
-            let seen = place.wait(&self.writer.records, deadline).await.map_err(Stop::Refused)?;
-            match self.begin(identity, seen.map(|it| (busy_with, it))).await? {
-                Begun::Busy(id) if id.hash() == busy_with.hash() => {}
-                Begun::Busy(id) => (place, busy_with) = (self.rooms.join(id), id),
-                begun => return Ok(begun),
-            }
-        }
+    fn may_run_despite(&self, error: &StoreError) -> bool {
+        let is_in_use = self.has_met_record || error.is_in_use;
+        self.policy.run_on_store_error && error.is_outage && !is_in_use && self.admission.is_some()
     }
 
     async fn run_unprotected(
-        &self,
-        identity: Option<Identity>,
+        self,
+        identity: Option<&Identity>,
         reason: &'static str,
-        work: &mut impl Work,
     ) -> Result<Answer, Refusal> {
         telemetry::count("idempotent_unprotected_runs_total", "reason", reason);
-        let lease = Lease::new(self.writer, self.policy, identity, None);
-        self.run(lease, Start::Run, work).await.map(|_| Answer::Unprotected)
+        let tenure = Tenure::start(self.engine, self.policy, identity, None);
+        self.run(tenure, Start::Run).await.map(|_| Answer::Unprotected)
     }
 
-    /// Runs the work while its lease is renewed, and records how it ended.
-    async fn run(
-        &self,
-        lease: Arc<Lease>,
-        start: Start,
-        work: &mut impl Work,
-    ) -> Result<Answer, Refusal> {
-        // If this future is dropped, the tenure makes the outcome unknown.
-        let (attempt, tenure) = (Attempt(lease.clone()), Tenure::new(&lease));
-        let finding = match start {
-            Start::Recover => Box::pin(lease.renewing(work.recover(&attempt))).await,
-            _ => Finding::NotDone,
+    /// Runs the work, and records how it ended. If this future is dropped, the tenure makes the
+    /// outcome unknown.
+    async fn run(mut self, tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
+        let (attempt, limit) = (Attempt(tenure.lease.clone()), self.policy.max_run);
+        let Ok(worked) =
+            timeout(limit.unwrap_or(Duration::MAX), self.attempt(&attempt, start)).await
+        else {
+            tenure.finish(attempt.0.fate(Ending::Vanished), None).await;
+            return Err(Refusal::timed_out());
         };
-        let (ending, fate, answer) = match finding {
-            Finding::Done => (Ending::Succeeded, Fate::Store, Answer::Recovered),
-            Finding::Unknown => {
-                Box::pin(tenure.hold_again()).await;
+        let (ending, answer) = match worked? {
+            (Finding::NotDone, ending) => (ending, Answer::Ran),
+            (Finding::Done, ending) => (ending, Answer::Recovered),
+            (Finding::Unknown, _) => {
+                attempt.uncount();
+                tenure.finish(Fate::Hold, None).await;
                 return Err(Refusal::new(RefusalCode::OutcomeUnknown));
             }
-            Finding::NotDone => {
-                if start == Start::Recover {
-                    // `recover` may have outlasted the lease.
-                    Box::pin(lease.confirm("recover")).await?;
-                }
-                let ending = lease.renewing(work.run(&attempt)).await;
-                (ending, lease.fate(ending), Answer::Ran)
-            }
         };
-        let result = match fate {
-            Fate::Store if lease.is_protected() => Some(lease.renewing(work.result()).await),
-            _ => None,
-        };
-        tenure.finish(ending, fate, result).await.map(|()| answer)
+        let fate = if matches!(answer, Answer::Ran) { attempt.0.fate(ending) } else { Fate::Store };
+        let mut result = None;
+        if fate == Fate::Store && attempt.0.is_protected() {
+            telemetry::measure_record(result.insert(self.work.result().await).size());
+        }
+        #[cfg(feature = "postgres")]
+        if attempt.0.commits(ending) {
+            return tenure.commit(fate, result).await.map(|()| answer);
+        }
+        tenure.finish(fate, result).await;
+        Ok(answer)
     }
+
+    /// Asks `recover` if there is a doubt, and runs the work unless that finds it done.
+    async fn attempt(
+        &mut self,
+        attempt: &Attempt,
+        start: Start,
+    ) -> Result<(Finding, Ending), Refusal> {
+        if start == Start::Recover {
+            match self.work.recover(attempt).await {
+                Finding::NotDone => attempt.0.confirm("recover").await?,
+                finding => return Ok((finding, Ending::Succeeded)),
+            }
+            attempt.0.make_sure("recover").await?;
+        }
+        Ok((Finding::NotDone, self.work.run(attempt).await))
+    }
+}
+
+fn refuse(code: RefusalCode) -> StoreError {
+    StoreError::refusing(Refusal::new(code))
 }

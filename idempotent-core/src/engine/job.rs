@@ -82,9 +82,10 @@ impl Job {
         self
     }
 
-    /// How long a live owner renews its lease. Default: 10 minutes.
+    /// Cancels work that takes longer, as `timed-out`. Its outcome is then unknown.
+    /// Default: no limit.
     pub fn max_run(mut self, max_run: Duration) -> Self {
-        self.policy.max_run = max_run;
+        self.policy.max_run = Some(max_run);
         self
     }
 

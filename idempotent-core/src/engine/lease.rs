@@ -1,23 +1,24 @@
-//! An attempt's lease on its records: renewing it while the work runs, and ending it.
+//! An attempt's lease on its records, which its worker and the keeper share.
 
-use std::{convert::Infallible, future::poll_fn, pin::pin, sync::Arc, task::Poll};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
-#[cfg(feature = "postgres")]
-use super::slot::Slot;
 use super::{
+    Engine,
     decide::{self, Ending, Fate, Standing},
+    keeper::{Chore, Due, Keeper},
+    records::Records,
     steps::Steps,
-    writes::{Change, Purpose, Write, Writer, lost_lease},
+    write::{MAX_RACES, Write},
 };
 use crate::{
     Disposition, Refusal, RefusalCode,
     policy::Policy,
     record::{Response, State},
     request::{Identity, Target, id::Checks},
-    store::{Record, Revision, StoreError},
+    store::{Purpose, Record, RecordId, Revision, StoreError},
     telemetry,
 };
 
@@ -25,70 +26,86 @@ use crate::{
 pub(super) struct Claims {
     /// When the first was sent, which is no later than when the lease began.
     pub since: Instant,
-    pub key: Box<Record>,
-    pub business: Option<Box<Record>>,
+    pub key: Arc<Record>,
+    pub business: Option<Arc<Record>>,
 }
 
 pub(super) struct Lease {
-    pub writer: Arc<Writer>,
+    pub records: Arc<Records>,
+    keeper: Arc<Keeper>,
     pub policy: Policy,
     /// `None` if the request has no key.
     pub identity: Option<Identity>,
-    /// `None` if the work runs unprotected.
-    claims: Option<Claims>,
+    /// With its place in the keeper's timetable. `None` if the work runs unprotected.
+    claims: Option<(Claims, Due)>,
     pub progress: Mutex<Progress>,
-    /// Held during a checkpoint, which must not overlap the start of a transaction.
     #[cfg(feature = "postgres")]
-    pub writing: tokio::sync::Mutex<()>,
+    pub transaction: super::commit::Slot,
 }
 
 #[derive(Default)]
 pub(super) struct Progress {
+    pub phase: Phase,
     pub standing: Standing,
     pub steps: Steps,
     pub overruled: Option<Disposition>,
-    /// Set once the attempt has ended or lost its lease.
-    pub is_over: bool,
+    /// When the last renewal that landed was sent.
+    renewed: Option<Instant>,
     /// What derived keys rest on, where there is no key.
     pub seed: Option<uuid::Uuid>,
-    #[cfg(feature = "postgres")]
-    pub transaction: Slot,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Phase {
+    #[default]
+    Running,
+    /// The work has ended, and the write that says so has not landed.
+    Saving,
+    /// That write has landed, or the lease is lost.
+    Over,
 }
 
 impl Lease {
-    #[inline]
-    pub fn new(
-        writer: &Arc<Writer>,
+    fn new(
+        engine: &Engine,
         policy: &Policy,
         identity: Option<Identity>,
-        claims: Option<Claims>,
-    ) -> Arc<Self> {
+        claims: Option<(Claims, Due)>,
+    ) -> Self {
         let mut standing = Standing { number: 1, ..Standing::default() };
-        if let Some(Claims { key, business, .. }) = &claims {
-            let authority = business.as_deref().unwrap_or(key);
+        if let Some((Claims { key, business, .. }, _)) = &claims {
+            let authority = business.as_ref().unwrap_or(key);
             (standing.number, standing.steps) = (authority.attempt, authority.steps.clone());
             standing.hold = authority.hold || key.hold;
             standing.follows_unknown = authority.follows_unknown || key.follows_unknown;
         }
-        let progress = Mutex::new(Progress { standing, ..Progress::default() });
-        Arc::new(Self {
-            writer: writer.clone(),
+        Self {
+            records: engine.records.clone(),
+            keeper: engine.keeper.clone(),
             policy: *policy,
             identity,
             claims,
-            progress,
+            progress: Mutex::new(Progress { standing, ..Progress::default() }),
             #[cfg(feature = "postgres")]
-            writing: tokio::sync::Mutex::default(),
-        })
+            transaction: Default::default(),
+        }
     }
 
     pub fn is_protected(&self) -> bool {
         self.claims.is_some()
     }
 
+    fn authority(&self) -> Option<&Record> {
+        self.claims.as_ref().map(|(it, _)| &**it.business.as_ref().unwrap_or(&it.key))
+    }
+
     /// What derived keys rest on.
     pub fn checks(&self) -> Option<Checks> {
-        self.claims.as_ref().and_then(|it| it.business.as_ref().unwrap_or(&it.key).checks)
+        self.authority()?.checks
+    }
+
+    pub fn retention(&self) -> Duration {
+        self.authority().map_or(Duration::ZERO, |claim| claim.retention)
     }
 
     pub fn fate(&self, ending: Ending) -> Fate {
@@ -96,223 +113,205 @@ impl Lease {
         decide::on_ending(ending, progress.overruled, progress.steps.trail(), &self.policy)
     }
 
-    /// Polls `work` to its end, and renews the lease meanwhile. A lost lease never cancels it.
-    pub async fn renewing<T>(&self, work: impl Future<Output = T>) -> T {
-        let (mut work, mut renewals) = (pin!(work), None);
-        poll_fn(|cx| {
-            let poll = work.as_mut().poll(cx);
-            if let (Poll::Pending, Some(claims)) = (&poll, &self.claims) {
-                let renewals = renewals.get_or_insert_with(|| Box::pin(self.renew(claims.since)));
-                let Poll::Pending = renewals.as_mut().poll(cx);
-            }
-            poll
-        })
-        .await
+    /// Whether at least half of the lease is known to be left.
+    pub fn is_fresh(&self) -> bool {
+        let Some((claims, _)) = &self.claims else { return true };
+        let Progress { phase, renewed, .. } = *self.progress.lock();
+        phase != Phase::Over && renewed.unwrap_or(claims.since).elapsed() < self.policy.lease / 2
     }
 
-    async fn renew(&self, since: Instant) -> Infallible {
-        let length = self.policy.lease;
-        let mut next = since + length / 3;
-        loop {
-            sleep_until(next).await;
-            let sent = Instant::now();
-            if sent - since >= self.policy.max_run {
-                tracing::warn!("the work has outrun its longest time, so its lease will lapse");
-                break;
+    /// Work starts only after this, since its worker may have been blocked since the last renewal.
+    pub async fn make_sure(&self, at: &'static str) -> Result<(), Refusal> {
+        let mut confirmed = Ok(());
+        for _ in 0..MAX_RACES {
+            if self.is_fresh() {
+                return Ok(());
             }
-            next = match Box::pin(self.checkpoint("renew")).await {
-                Ok(true) => sent + length / 3,
-                Ok(false) => break,
-                Err(error) => {
-                    tracing::warn!(error = error.to_string(), "could not renew a lease");
-                    Instant::now() + length / 20
-                }
-            };
+            confirmed?;
+            confirmed = self.confirm(at).await;
         }
-        std::future::pending().await
+        Err(StoreError::unavailable("the store answers too slowly for so short a lease").into())
     }
 
-    /// A checkpoint that the work may go on after.
+    /// A renewal that the work may go on after.
     pub async fn confirm(&self, at: &'static str) -> Result<(), Refusal> {
-        let stands = self.checkpoint(at).await?;
+        let stands = self.renew(at).await? && self.progress.lock().phase == Phase::Running;
         stands.then_some(()).ok_or_else(|| Refusal::new(RefusalCode::InProgress))
     }
 
-    /// Saves the steps so far and renews the lease. Returns false if the lease is lost.
-    async fn checkpoint(&self, at: &'static str) -> Result<bool, StoreError> {
-        #[cfg(feature = "postgres")]
-        let _writing = self.writer.records.store.transactions().map(|_| self.writing.lock());
-        #[cfg(feature = "postgres")]
-        let _writing = futures::future::OptionFuture::from(_writing).await;
-        let [authority, follower] = {
-            let mut progress = self.progress.lock();
-            if progress.is_over {
-                return Ok(false);
+    /// Renews the lease, and saves the steps so far. Returns false once the lease is over.
+    pub async fn renew(&self, at: &'static str) -> Result<bool, StoreError> {
+        let (sent, phase, writes) = {
+            let Progress { phase, standing, .. } = &mut *self.progress.lock();
+            let expected = standing.sequence;
+            match phase {
+                Phase::Running => standing.sequence = expected.saturating_add(1),
+                // The next number is the save's, which must be able to follow.
+                Phase::Saving => {}
+                Phase::Over => return Ok(false),
             }
-            self.writes(&mut progress, Some(State::Running))
+            (
+                Instant::now(),
+                *phase,
+                self.writes(standing, expected, standing.sequence, Some(State::Running)),
+            )
         };
-        if let Some(mut write) = authority
-            && !self.write_authority(&mut write).await?
+        let Some((authority, follower)) = writes.split_first() else { return Ok(true) };
+        let is_running = || self.progress.lock().phase == Phase::Running;
+        if self.renew_authority(authority).await?
+            || (is_running() && authority.put_back(&self.records, Purpose::Renewal).await?)
         {
-            self.progress.lock().is_over = true;
-            lost_lease(&write.id, at);
+            let renewed = &mut self.progress.lock().renewed;
+            *renewed = Some(sent).max(*renewed);
+        } else if phase == Phase::Running && is_running() {
+            self.progress.lock().phase = Phase::Over;
+            lost_lease(&authority.id, at);
             return Ok(false);
         }
-        if let Some(mut write) = follower {
+        for write in follower {
             // Whoever takes this record over consults the authority, so its lease is a courtesy.
-            let _ = self.writer.apply(&mut write).await;
+            let _ = write.send(&self.records, Purpose::Renewal).await;
         }
         Ok(true)
     }
 
-    async fn write_authority(&self, write: &mut Write) -> Result<bool, StoreError> {
-        #[cfg(feature = "postgres")]
-        if self.progress.lock().transaction.has_begun()
-            && let Some(transactions) = self.writer.records.store.transactions()
-            && let Change::Put(_, keep) = write.change
-        {
-            let renewal = transactions.renew(
-                &write.id,
-                write.expected,
-                keep,
-                self.writer.records.scope.timeout,
-            );
-            return self.writer.records.call("replace", Box::pin(renewal)).await;
-        }
-        self.writer.apply(write).await
+    #[cfg(not(feature = "postgres"))]
+    async fn renew_authority(&self, write: &Write) -> Result<bool, StoreError> {
+        write.send(&self.records, Purpose::Renewal).await
     }
 
-    /// The writes that put the attempt's records into `state`, or delete them, authority first.
-    fn writes(&self, progress: &mut Progress, state: Option<State>) -> [Option<Write>; 2] {
-        let (Some(claims), Some(identity)) = (&self.claims, &self.identity) else {
-            return [None, None];
+    /// Ends the work. Returns the writes that leave its records in `state`, or delete them.
+    pub fn last_writes(&self, state: Option<State>) -> Vec<Write> {
+        let Progress { phase, standing, .. } = &mut *self.progress.lock();
+        *phase = Phase::Saving;
+        self.writes(standing, standing.sequence, standing.sequence.saturating_add(1), state)
+    }
+
+    /// Authority first.
+    fn writes(
+        &self,
+        standing: &Standing,
+        expected: u32,
+        sequence: u32,
+        state: Option<State>,
+    ) -> Vec<Write> {
+        let (Some((claims, _)), Some(identity)) = (&self.claims, &self.identity) else {
+            return Vec::new();
         };
-        let (standing, policy) = (&mut progress.standing, &self.policy);
-        let previous = standing.sequence;
-        standing.sequence = previous.saturating_add(1);
-        let write = |target: &Target, claim: &Record, state: Option<State>| {
-            let change = state.map_or(Change::Delete, |state| {
-                let record = decide::next(identity, target, policy, (claim, standing), state);
-                let keep = decide::keep(&record, target, policy);
-                Change::Put(record.into(), keep)
+        let write = |target: &Target, claim: &Arc<Record>, state: Option<State>| {
+            let new = state.map(|state| {
+                let mut record =
+                    decide::next(identity, target, &self.policy, (claim, standing), state);
+                record.revision.sequence = sequence;
+                let keep = decide::keep(&record, target, &self.policy);
+                (record, keep)
             });
-            let expected = Revision { sequence: previous, ..claim.revision };
-            Some(Write { id: target.id.clone(), expected, change })
+            let written = (expected == 0).then(|| claim.clone());
+            Write {
+                id: target.id.clone(),
+                expected: Revision { sequence: expected, ..claim.revision },
+                new,
+                written,
+            }
         };
-        match identity.business.as_ref().zip(claims.business.as_ref()) {
-            None => [write(&identity.key, &claims.key, state), None],
-            Some((target, claim)) => {
-                [write(target, claim, state.clone()), write(&identity.key, &claims.key, state)]
+        let business = identity.business.as_deref().zip(claims.business.as_ref());
+        let business = business.map(|(target, claim)| write(target, claim, state.clone()));
+        business.into_iter().chain([write(&identity.key, &claims.key, state)]).collect()
+    }
+
+    /// Makes the last writes in order, and ends the lease. Leaves those that have not landed.
+    pub async fn save(&self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
+        while let Some(write) = writes.first_mut() {
+            if write.save(&self.records).await? {
+                writes.remove(0);
+            } else {
+                lost_lease(&write.id, "save");
+                // The key's record must not be given a result that the business record refused.
+                writes.clear();
             }
         }
-    }
-}
-
-/// The duty to end a lease. Dropping it unfinished makes the outcome unknown.
-pub(super) struct Tenure<'a> {
-    lease: &'a Lease,
-    is_finished: bool,
-}
-
-impl<'a> Tenure<'a> {
-    pub fn new(lease: &'a Lease) -> Self {
-        Self { lease, is_finished: false }
-    }
-
-    /// Records the fate. A save that fails is retried in the background.
-    ///
-    /// It fails only if the work wrote through a transaction that did not commit. The refusal
-    /// must then replace the work's own result.
-    #[cfg_attr(not(feature = "postgres"), expect(unused_variables))]
-    pub async fn finish(
-        mut self,
-        ending: Ending,
-        fate: Fate,
-        result: Option<Response>,
-    ) -> Result<(), Refusal> {
-        result.as_ref().inspect(|result| telemetry::measure_record(result.size()));
-        #[cfg(feature = "postgres")]
-        if let Some(overruled) = {
-            let progress = self.lease.progress.lock();
-            progress.transaction.has_begun().then_some(progress.overruled)
-        } && decide::commits(ending, overruled)
-        {
-            // On an error, the drop marks it unknown in the background, for a store that is down.
-            return Box::pin(self.commit(fate, result)).await;
-        }
-        let writes = self.close(fate, result);
-        self.lease.writer.pending(Purpose::Save, writes).flush().await;
+        self.end();
         Ok(())
     }
 
-    /// Holds the key again after `recover` could not tell. No work ran, so no attempt counts.
-    pub async fn hold_again(self) {
-        {
-            let number = &mut self.lease.progress.lock().standing.number;
-            *number = number.saturating_sub(1).max(1);
-        }
-        let _ = self.finish(Ending::Vanished, Fate::Hold, None).await;
-    }
-
-    /// Ends the attempt, rolls back what it did not commit, and returns the writes that say so.
-    fn close(&mut self, fate: Fate, result: Option<Response>) -> [Option<Write>; 2] {
-        self.is_finished = true;
-        let mut progress = self.lease.progress.lock();
-        progress.is_over = true;
-        #[cfg(feature = "postgres")]
-        drop(std::mem::take(&mut progress.transaction));
-        progress.standing.hold |= fate == Fate::Hold;
-        let state = decide::state_after(fate, result, !progress.standing.steps.is_empty());
-        self.lease.writes(&mut progress, state)
-    }
-
-    /// Commits the work's writes together with the authority's record.
-    #[cfg(feature = "postgres")]
-    async fn commit(mut self, fate: Fate, result: Option<Response>) -> Result<(), Refusal> {
-        let (lease, records) = (self.lease, &self.lease.writer.records);
-        let (open, [authority, follower]) = {
-            let mut progress = lease.progress.lock();
-            let open = progress.transaction.take_to_commit()?;
-            if fate != Fate::Store {
-                return Err(Refusal::not_configured(
-                    "a success that is not stored rolls its transaction back: do not overrule it",
-                ));
-            }
-            let writes = lease.writes(&mut progress, result.map(State::Finished));
-            // A COMMIT without a reply may have landed. The write that reports the failure gets
-            // the same sequence number, so that only one of the two can stand.
-            progress.standing.sequence = progress.standing.sequence.saturating_sub(1);
-            (open, writes)
-        };
-        let sealed;
-        let save = match &authority {
-            Some(Write { id, expected, change: Change::Put(record, keep) }) => {
-                sealed = records.seal(id, record)?;
-                Some((id, *expected, sealed.as_deref().unwrap_or(record), *keep))
-            }
-            _ => None,
-        };
-        let committed = records.call("commit", Box::pin(open.commit(save))).await;
-        if committed.as_ref().is_err_and(|error| !error.may_have_landed) {
-            let fate = decide::on_rollback(lease.progress.lock().steps.trail());
-            lease.writer.pending(Purpose::Save, self.close(fate, None)).flush().await;
-        }
-        if !committed? {
-            authority.inspect(|write| lost_lease(&write.id, "commit"));
-            return Err(Refusal::new(RefusalCode::InProgress));
-        }
-        // This only ends the attempt. The commit has stored the result.
-        drop(self.close(Fate::Free, None));
-        lease.writer.pending(Purpose::Save, [follower, None]).flush().await;
-        Ok(())
+    pub fn end(&self) {
+        self.progress.lock().phase = Phase::Over;
+        self.claims.as_ref().inspect(|(_, due)| self.keeper.forget(*due));
     }
 }
 
-impl Drop for Tenure<'_> {
+/// The worker's duty to end a lease. What it leaves undone goes to the keeper.
+pub(super) struct Tenure {
+    pub lease: Arc<Lease>,
+    /// The last writes that have not landed. `None` until the work has ended.
+    pub unsaved: Option<Vec<Write>>,
+}
+
+impl Tenure {
+    pub fn start(
+        engine: &Engine,
+        policy: &Policy,
+        identity: Option<&Identity>,
+        claims: Option<Claims>,
+    ) -> Self {
+        let identity = identity.cloned();
+        let lease = match claims {
+            None => Arc::new(Lease::new(engine, policy, identity, None)),
+            Some(claims) => engine.keeper.keep(claims.since + policy.lease / 3, |due| {
+                Lease::new(engine, policy, identity, Some((claims, due)))
+            }),
+        };
+        Self { lease, unsaved: None }
+    }
+
+    /// Records the fate, with the result if it is stored. If that fails, the keeper goes on.
+    pub async fn finish(mut self, fate: Fate, result: Option<Response>) {
+        self.unsaved = Some(self.close(fate, result));
+        self.save().await;
+    }
+
+    pub async fn save(mut self) {
+        if let Some(writes) = &mut self.unsaved
+            && let Err(error) = self.lease.save(writes).await
+        {
+            tracing::warn!(error = error.to_string(), "a write failed, and will be retried");
+        }
+    }
+
+    /// Takes back claims under which no work began.
+    pub fn withdraw(mut self) {
+        let fate = decide::on_withdrawal(&self.lease.progress.lock().standing);
+        let (writes, lease) = (self.close(fate, None), &self.lease);
+        lease.end();
+        lease.keeper.retry(&lease.records, Chore::Undo(writes));
+        self.unsaved = Some(Vec::new());
+    }
+
+    /// Rolls back what the work did not commit, and returns the writes that say how it ended.
+    fn close(&self, fate: Fate, result: Option<Response>) -> Vec<Write> {
+        #[cfg(feature = "postgres")]
+        self.lease.transaction.roll_back();
+        let state = {
+            let standing = &mut self.lease.progress.lock().standing;
+            standing.hold |= fate == Fate::Hold;
+            decide::state_after(fate, result, !standing.steps.is_empty())
+        };
+        self.lease.last_writes(state)
+    }
+}
+
+impl Drop for Tenure {
     fn drop(&mut self) {
-        if !self.is_finished {
-            let fate = self.lease.fate(Ending::Vanished);
-            drop(self.lease.writer.pending(Purpose::Save, self.close(fate, None)));
+        let lease = &self.lease;
+        let writes =
+            self.unsaved.take().unwrap_or_else(|| self.close(lease.fate(Ending::Vanished), None));
+        if !writes.is_empty() {
+            lease.keeper.retry(&lease.records, Chore::Save(writes, lease.clone()));
         }
     }
+}
+
+pub(super) fn lost_lease(id: &RecordId, at: &'static str) {
+    tracing::error!(record = ?id, at, "lost the lease: another attempt may have run");
+    telemetry::count("idempotent_lost_leases_total", "at", at);
 }

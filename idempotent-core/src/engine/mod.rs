@@ -3,21 +3,20 @@
 mod admin;
 pub(crate) mod attempt;
 mod claim;
+#[cfg(feature = "postgres")]
+pub(crate) mod commit;
 mod decide;
 pub(crate) mod driver;
 pub(crate) mod job;
+mod keeper;
 mod lease;
 pub(crate) mod lookup;
 mod records;
 mod results;
-#[cfg(feature = "postgres")]
-mod slot;
 pub(crate) mod status;
 mod steps;
-#[cfg(feature = "postgres")]
-pub(crate) mod transaction;
 mod waiting;
-mod writes;
+mod write;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -28,20 +27,20 @@ use tracing::Instrument;
 use self::{
     admin::Admin,
     attempt::Attempt,
-    driver::Driver,
+    driver::{Answer, Driver, Work},
     job::{Job, Outcome, Task},
+    keeper::Keeper,
     lookup::Lookup,
     records::Records,
     status::{KeyStatus, Unfinished},
     waiting::Rooms,
-    writes::Writer,
 };
 use crate::{
     Refusal,
-    policy::Policy,
+    policy::{MAX_TIME, Policy},
     record::Response,
     request::{Identity, Request, id::Scope, value::Caller},
-    store::{Listing, Store, address::AddressError, connect},
+    store::{Listing, Store, Terms, address::AddressError, connect},
     telemetry::Trace,
 };
 
@@ -50,10 +49,12 @@ const DEFAULT_PREFIX: &str = "idem";
 
 /// Runs work once for a key, on one store. Clones share the store and what is running.
 ///
-/// It needs a tokio runtime, of either flavour, with timers on.
+/// It needs a tokio runtime, of either flavour, with timers on. Leases are renewed, and failed saves
+/// retried, on one thread of the library's own.
 #[derive(Clone)]
 pub struct Engine {
-    writer: Arc<Writer>,
+    records: Arc<Records>,
+    keeper: Arc<Keeper>,
     rooms: Arc<Rooms>,
     unfinished: Arc<Listing>,
 }
@@ -75,21 +76,24 @@ impl Engine {
     }
 
     fn on(store: Arc<dyn Store>) -> Self {
-        let records = Records::new(store, Scope::new(DEFAULT_PREFIX));
-        let unfinished = Arc::new(Listing {
-            scope: records.scope.clone(),
-            limit: records.scope.timeout,
-            caller: None,
+        let records = Arc::new(Records {
+            store,
+            prefix: Scope::new(DEFAULT_PREFIX).into(),
+            terms: Terms::DEFAULT,
+            #[cfg(feature = "encryption")]
+            keyring: None,
         });
-        let writer = Arc::new(Writer { records, backlog: Arc::default() });
-        Self { writer, rooms: Arc::default(), unfinished }
+        let unfinished = Arc::new(records.listing(None));
+        Self { records, keeper: Arc::default(), rooms: Arc::default(), unfinished }
     }
 
-    fn with_scope(mut self, change: impl FnOnce(&mut Scope)) -> Self {
-        let scope = &mut Arc::make_mut(&mut self.writer).records.scope;
-        change(Arc::make_mut(scope));
-        self.unfinished =
-            Arc::new(Listing { scope: scope.clone(), limit: scope.timeout, caller: None });
+    fn with(mut self, change: impl FnOnce(&mut Records)) -> Self {
+        let records = Arc::make_mut(&mut self.records);
+        change(records);
+        let Terms { limit: timeout, allows_eviction, encrypts } = records.terms;
+        records.prefix =
+            Scope { timeout, allows_eviction, encrypts, ..(*records.prefix).clone() }.into();
+        self.unfinished = Arc::new(self.records.listing(None));
         self
     }
 
@@ -98,20 +102,20 @@ impl Engine {
     /// Records made under another prefix are not found, so their keys run again.
     #[must_use]
     pub fn prefix(self, prefix: &str) -> Self {
-        self.with_scope(|scope| scope.prefix = prefix.into())
+        self.with(|records| records.prefix = Scope::new(prefix).into())
     }
 
     /// How long one store call may take before it counts as failed. Default: 2 seconds.
     #[must_use]
     pub fn store_timeout(self, timeout: Duration) -> Self {
-        self.with_scope(|scope| scope.timeout = timeout)
+        self.with(|records| records.terms.limit = timeout.min(MAX_TIME))
     }
 
     /// Accepts a store that may evict records, and with it that an evicted key runs again.
     /// Default: new work on such a store is `not-configured`, and [`ping`](Self::ping) fails.
     #[must_use]
     pub fn allow_eviction(self) -> Self {
-        self.with_scope(|scope| scope.allows_eviction = true)
+        self.with(|records| records.terms.allows_eviction = true)
     }
 
     /// Encrypts results, steps, callers and keys before they reach the store. Default: off.
@@ -119,10 +123,10 @@ impl Engine {
     /// Records in clear text still replay. One that no key opens is `record-unreadable`.
     #[cfg(feature = "encryption")]
     #[must_use]
-    pub fn encrypt_with(mut self, keyring: crate::Keyring) -> Self {
-        let encrypts = keyring.encrypts();
-        Arc::make_mut(&mut self.writer).records.keyring = Some(keyring);
-        self.with_scope(|scope| scope.encrypts = encrypts)
+    pub fn encrypt_with(self, keyring: crate::Keyring) -> Self {
+        self.with(|records| {
+            (records.terms.encrypts, records.keyring) = (keyring.encrypts(), Some(keyring))
+        })
     }
 
     /// Runs `work` once for the job's key, and gives every repeat its result.
@@ -137,10 +141,11 @@ impl Engine {
         F: Future<Output = Result<T, E>>,
     {
         let (trace, mut task) = (Trace::start(), Task::new(&job, work));
-        let answer = match job.identify(&self.writer.records.scope) {
+        let answer = match job.identify(&self.records.prefix) {
             Ok(identity) => {
-                let (mut driver, mut identity) = (self.driver(&job.policy), Some(identity));
-                driver.drive(&mut identity, &mut task, &trace).instrument(trace.0.clone()).await
+                self.drive(&job.policy, Some(&identity), &mut task, &trace)
+                    .instrument(trace.0.clone())
+                    .await
             }
             Err(refusal) => Err(refusal),
         };
@@ -156,12 +161,13 @@ impl Engine {
     /// Checks that new work can be protected, for a readiness probe.
     ///
     /// # Errors
-    /// If the store does not take a write in time, or after [`drain`](Self::drain).
+    /// If the store does not take a write in time, while saves are behind, or after [`drain`](Self::drain).
     pub async fn ping(&self) -> Result<(), Refusal> {
-        if self.writer.backlog.busy.is_closed() {
+        if self.keeper.busy.is_closed() {
             return Err(Refusal::draining());
         }
-        Ok(self.writer.records.ping().await?)
+        self.keeper.check_room()?;
+        Ok(self.records.ping().await?)
     }
 
     /// Stops claiming keys, then waits until running work has finished and is saved.
@@ -169,7 +175,7 @@ impl Engine {
     /// From then on new keys get `store-unavailable`, and finished ones still replay. Returns
     /// whether everything finished within `limit`.
     pub async fn drain(&self, limit: Duration) -> bool {
-        let busy = &self.writer.backlog.busy;
+        let busy = &self.keeper.busy;
         busy.close();
         let drained = tokio::time::timeout(limit, busy.wait()).await.is_ok();
         if !drained {
@@ -179,7 +185,7 @@ impl Engine {
     }
 
     fn admin(&self) -> Admin<'_> {
-        Admin(&self.writer.records)
+        Admin(&self.records)
     }
 
     /// Looks a key up. `None` if it was never used, was freed, or has expired.
@@ -279,34 +285,39 @@ impl Engine {
         if caller.is_empty() {
             return Err(Refusal::not_configured("`erase_caller` needs a caller, and `()` is none"));
         }
-        let listing = Listing {
-            caller: Some(caller),
-            scope: self.unfinished.scope.clone(),
-            ..*self.unfinished
-        };
-        self.admin().erase(&listing).await
+        self.admin().erase(&self.records.listing(Some(caller))).await
     }
 }
 
 /// For `idempotent-actix`. These may change in any release.
 #[doc(hidden)]
 impl Engine {
-    #[inline]
     pub fn identify(&self, request: Request) -> Identity {
-        request.identify(&self.writer.records.scope)
+        request.identify(&self.records.prefix)
     }
 
-    /// What takes one request from its claim to its answer.
-    #[inline]
-    pub fn driver<'a>(&'a self, policy: &'a Policy) -> Driver<'a> {
-        Driver::new(&self.writer, &self.rooms, policy)
+    /// Takes one request from its claim to its answer. `identity` is `None` if it has no key.
+    pub fn drive<'a>(
+        &'a self,
+        policy: &'a Policy,
+        identity: Option<&'a Identity>,
+        work: &'a mut impl Work,
+        trace: &'a Trace,
+    ) -> impl Future<Output = Result<Answer, Refusal>> {
+        Driver::new(self, policy, work).drive(identity, trace)
+    }
+
+    /// Runs the keeper on the current runtime, for tests in virtual time.
+    #[must_use]
+    pub fn keep_on_this_runtime(self) -> Self {
+        Self { keeper: Arc::new(Keeper::on(tokio::runtime::Handle::current())), ..self }
     }
 
     /// Lets a job start later, and returns what makes a drain wait for it. Once a drain has begun,
     /// only a job that `is_part_of_running_work` is let in.
     pub fn admit(&self, job: &mut Job, is_part_of_running_work: bool) -> impl Sized + use<> {
         job.policy.is_admitted = is_part_of_running_work;
-        let admission = self.writer.admit(&job.policy);
+        let admission = self.keeper.admit(&job.policy);
         job.policy.is_admitted = admission.is_some();
         admission
     }
@@ -317,13 +328,13 @@ impl Engine {
 
     #[cfg(feature = "postgres")]
     pub fn check_transactions(&self) -> Result<(), Refusal> {
-        transaction::of(&self.writer.records).map(drop)
+        commit::transactions(&self.records).map(drop)
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let prefix = &self.writer.records.scope.prefix;
+        let prefix = &self.records.prefix.prefix;
         f.debug_struct("Engine").field("prefix", prefix).finish_non_exhaustive()
     }
 }

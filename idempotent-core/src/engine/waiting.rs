@@ -16,7 +16,7 @@ use super::records::Records;
 use crate::{
     Refusal, RefusalCode,
     request::id::Hash,
-    store::{RecordId, Stored},
+    store::{RecordId, StoreError, Stored},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -35,8 +35,8 @@ struct Notice {
     next_poll: Instant,
 }
 
-/// A place in a room's queue. The last to leave removes the room.
-pub(super) struct Place<'a> {
+/// A seat in a room's queue. The last to leave removes the room.
+pub(super) struct Seat<'a> {
     rooms: &'a Rooms,
     id: &'a RecordId,
     room: Option<Arc<Room>>,
@@ -44,7 +44,17 @@ pub(super) struct Place<'a> {
 }
 
 impl Rooms {
-    pub fn join<'a>(&'a self, id: &'a RecordId) -> Place<'a> {
+    /// Takes a seat in the record's room, unless `seat` is one.
+    pub fn join<'a, 's>(
+        &'a self,
+        id: &'a RecordId,
+        seat: &'s mut Option<Seat<'a>>,
+    ) -> &'s mut Seat<'a> {
+        seat.take_if(|seat| seat.id.hash() != id.hash());
+        seat.get_or_insert_with(|| self.seat(id))
+    }
+
+    fn seat<'a>(&'a self, id: &'a RecordId) -> Seat<'a> {
         let mut rooms = self.0.lock();
         let room = rooms.get(&id.hash()).and_then(Weak::upgrade).unwrap_or_else(|| {
             let next_poll = Instant::now() + FIRST_PAUSE;
@@ -52,19 +62,19 @@ impl Rooms {
             rooms.insert(id.hash(), Arc::downgrade(&room));
             room
         });
-        Place { rooms: self, id, room: Some(room), turn: None }
+        Seat { rooms: self, id, room: Some(room), turn: None }
     }
 }
 
-impl Place<'_> {
-    /// Waits until nobody runs the record, and returns it. The turn is kept until this place is
+impl Seat<'_> {
+    /// Waits until nobody runs the record, and returns it. The turn is kept until this seat is
     /// dropped, so that waiters try their claims one at a time.
     pub async fn wait(
         &mut self,
         records: &Records,
         deadline: Instant,
-    ) -> Result<Option<Stored>, Refusal> {
-        let in_progress = || Refusal::new(RefusalCode::InProgress);
+    ) -> Result<Option<Stored>, StoreError> {
+        let in_progress = || StoreError::refusing(Refusal::new(RefusalCode::InProgress));
         let notice = match self.turn.take() {
             Some(turn) => self.turn.insert(turn),
             None => {
@@ -95,7 +105,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Seat<'_> {
     fn drop(&mut self) {
         self.turn = None;
         let mut rooms = self.rooms.0.lock();

@@ -75,7 +75,6 @@ impl Record {
         out
     }
 
-    #[inline]
     fn write_state(&self, version: u8, out: &mut Vec<u8>) {
         out.push(version);
         out.extend_from_slice(&self.revision.to_bytes());
@@ -207,7 +206,6 @@ impl Glimpse {
     }
 }
 
-#[inline]
 fn read_revision(reader: &mut Reader<'_>) -> Option<Revision> {
     let token = u64::from_be_bytes(reader.array()?);
     Some(Revision { token, sequence: u32::from_be_bytes(reader.array()?) })
@@ -221,7 +219,6 @@ fn read_millis(mut reader: Reader<'_>) -> Option<Duration> {
     reader.array().map(u64::from_be_bytes).map(Duration::from_millis)
 }
 
-#[inline]
 fn state_of(flags: u8, response: impl FnOnce() -> Option<Response>) -> Option<State> {
     match flags & STATE_BITS {
         RUNNING => Some(State::Running),
@@ -236,7 +233,6 @@ fn flag(set: bool, bit: u8) -> u8 {
     if set { bit } else { 0 }
 }
 
-#[inline(always)]
 fn put_field(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]]) {
     out.push(tag);
     put_number(out, pieces.iter().map(|piece| piece.len() as u64).sum());

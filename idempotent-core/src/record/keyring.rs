@@ -61,9 +61,7 @@ impl Keyring {
 
     /// The record as the store gets it. `None` if that is the record itself.
     pub(crate) fn seal(&self, id: &RecordId, record: &Record) -> anyhow::Result<Option<Record>> {
-        let has_holder = record.origin.as_ref().is_some_and(|it| it.holder.is_some());
-        let has_secrets = record.response().is_some() || !record.steps.is_empty() || has_holder;
-        let Some(key) = self.keys.first().filter(|_| self.encrypts && has_secrets) else {
+        let Some(key) = self.keys.first().filter(|_| self.encrypts && record.has_secrets()) else {
             return Ok(None);
         };
         let nonce: [u8; NONCE_BYTES] = rand::random();

@@ -35,7 +35,6 @@ impl Origin {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.started))
     }
 
-    #[inline]
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         put_number(out, self.started);
         put_bytes(out, self.operation.as_bytes());

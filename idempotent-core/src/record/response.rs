@@ -84,7 +84,6 @@ impl Response {
     }
 
     /// The body, or the refusal that stands in for one that was not kept.
-    #[inline]
     pub fn body(&self) -> Result<&Bytes, Refusal> {
         self.body.as_ref().ok_or_else(|| {
             let location = self.header("location").and_then(|value| str::from_utf8(value).ok());
@@ -93,7 +92,6 @@ impl Response {
     }
 
     /// As [`body`](Self::body), but leaves an empty one behind. Sharing it would cost more.
-    #[inline]
     pub fn take_body(&mut self) -> Result<Bytes, Refusal> {
         self.body()?;
         Ok(self.body.as_mut().map(std::mem::take).unwrap_or_default())
@@ -104,7 +102,6 @@ impl Response {
     }
 
     /// The bytes of its headers and body.
-    #[inline]
     pub fn size(&self) -> usize {
         self.headers.len() + self.body.as_ref().map_or(0, Bytes::len)
     }
@@ -120,7 +117,6 @@ impl Response {
     }
 }
 
-#[inline]
 fn next_header<'a>(reader: &mut Reader<'a>) -> Option<(&'a str, &'a [u8])> {
     let (name, fixed) = match reader.byte()? {
         0 => (reader.text()?, None),

@@ -94,7 +94,6 @@ pub struct Record {
 
 impl Record {
     /// A first attempt's record, with nothing optional in it.
-    #[inline]
     pub(crate) fn new(revision: Revision, checks: Option<Checks>, state: State) -> Self {
         Self {
             revision,
@@ -115,7 +114,6 @@ impl Record {
     }
 
     /// A record in another state, with only what holds for as long as this one exists.
-    #[inline]
     pub(crate) fn successor(&self, revision: Revision, state: State) -> Self {
         Self {
             attempt: self.attempt,
@@ -127,7 +125,6 @@ impl Record {
     }
 
     /// The fields of later releases that outlive an attempt.
-    #[inline]
     pub(crate) fn lasting_fields(&self) -> Vec<(u8, Bytes)> {
         self.later.iter().filter(|(tag, _)| *tag < FIRST_OF_ATTEMPT).cloned().collect()
     }
@@ -144,15 +141,19 @@ impl Record {
         }
     }
 
-    #[inline]
     pub(crate) fn is_running(&self) -> bool {
         self.state == State::Running
     }
 
     /// Whether this record binds nobody, and only keeps a late claim from landing.
-    #[inline]
     pub(crate) fn is_vacant(&self) -> bool {
         self.state == State::Released && self.steps.is_empty() && self.sealed.is_none()
+    }
+
+    /// Whether encryption has anything to hide in it.
+    pub(crate) fn has_secrets(&self) -> bool {
+        let has_holder = self.origin.as_ref().is_some_and(|it| it.holder.is_some());
+        self.response().is_some() || !self.steps.is_empty() || has_holder
     }
 
     /// The steps that have a result, in order.
@@ -161,7 +162,6 @@ impl Record {
     }
 
     /// About how many bytes it takes before compression.
-    #[inline]
     pub(crate) fn size(&self) -> usize {
         let steps = self.steps.iter().map(|step| step.name.len() + step.json.len() + 8);
         let sealed = self.sealed.as_ref().map_or(0, |bytes| bytes.len());

@@ -112,7 +112,6 @@ impl RecordId {
         Self::of(scope, operation, caller, Some(key), digest)
     }
 
-    #[inline]
     fn of(
         scope: Arc<Scope>,
         operation: CompactString,
@@ -153,25 +152,21 @@ impl RecordId {
     }
 
     /// The service's prefix.
-    #[inline]
     pub fn prefix(&self) -> &str {
         &self.0.scope.prefix
     }
 
     /// The operation, such as `POST /api/orders`.
-    #[inline]
     pub fn operation(&self) -> &str {
         &self.0.operation
     }
 
     /// A stable text for the caller. Empty where none is declared, or keys are shared.
-    #[inline]
     pub fn caller(&self) -> &str {
         self.0.caller.name()
     }
 
     /// The key, with a GUID in lower case and hyphenated. `None` for a business key's record.
-    #[inline]
     pub fn key(&self) -> Option<&str> {
         self.0.key.as_ref().map(Key::as_str)
     }
@@ -181,7 +176,6 @@ impl RecordId {
         String::from_utf8_lossy(self.name_bytes()).into_owned()
     }
 
-    #[inline]
     pub(crate) fn name_bytes(&self) -> &[u8] {
         &self.0.name
     }
@@ -228,12 +222,10 @@ impl RecordId {
 
     /// A hash keyed by this identity, so that whoever reads the store cannot test guesses. Each
     /// kind of input starts with a letter of its own.
-    #[inline]
     pub(super) fn keyed<const N: usize>(&self, input: &[u8]) -> [u8; N] {
         first(blake3::keyed_hash(&self.0.digest, input).as_bytes())
     }
 
-    #[inline]
     pub(crate) fn checks(
         &self,
         request: &Fingerprint,

@@ -40,6 +40,7 @@ pub struct Request {
 }
 
 /// A request, reduced to hashes. It is all that a request keeps while it waits or runs.
+#[derive(Clone)]
 pub struct Identity {
     pub(crate) key: Target,
     /// If there is one, it is the authority: claimed second, and finished first.
@@ -47,6 +48,7 @@ pub struct Identity {
 }
 
 /// A record that a request needs, and what the request must match there.
+#[derive(Clone)]
 pub(crate) struct Target {
     pub id: RecordId,
     pub checks: Checks,
@@ -103,14 +105,12 @@ impl Request {
 }
 
 impl Identity {
-    #[inline]
     pub(crate) fn authority(&self) -> &Target {
         self.business.as_deref().unwrap_or(&self.key)
     }
 }
 
 impl Target {
-    #[inline]
     pub fn is_business(&self) -> bool {
         self.id.key().is_none()
     }

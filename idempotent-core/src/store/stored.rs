@@ -18,7 +18,6 @@ pub struct Stored {
 impl Stored {
     /// `expires_in` is the time that the record has left, by the store's own clock. Leases are
     /// measured with it, so that the clocks of the service's machines do not matter.
-    #[inline]
     pub fn new(record: Record, expires_in: Duration) -> Self {
         Self { record: Box::new(record), expires_in }
     }
@@ -54,7 +53,6 @@ impl Record {
     ///
     /// # Errors
     /// Any other bytes give an error that clients see as `record-unreadable`.
-    #[inline]
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, StoreError> {
         let bytes = bytes.into();
         // A finished record's body takes the buffer over, so only another is kept for the error.

@@ -53,7 +53,7 @@ fn what_a_claim_finds() {
         (left(&own, &HOLDS, State::Unknown),              [held, held, TakeOver]),
     ];
     for (row, (found, verdicts)) in table.iter().enumerate() {
-        let judge = |policy: Policy| on_found(&own.key, &policy, policy.holds(), found);
+        let judge = |policy: Policy| on_found(&own.key, &policy, policy.holds(), found, |_| true);
         assert_eq!([RERUNS, HOLDS, RECOVERS].map(judge), *verdicts, "row {row}");
     }
 }

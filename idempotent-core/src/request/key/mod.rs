@@ -40,7 +40,6 @@ impl Key {
         }
     }
 
-    #[inline]
     fn from_guid(guid: Uuid) -> Self {
         let mut text = ArrayString::new();
         text.push_str(guid.hyphenated().encode_lower(&mut [0; 36]));
@@ -108,7 +107,6 @@ impl Key {
         }
     }
 
-    #[inline]
     pub(crate) fn as_str(&self) -> &str {
         match &self.0 {
             Form::Guid(text) => text,
