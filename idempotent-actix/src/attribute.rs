@@ -145,7 +145,7 @@ where
     async fn call(&mut self, attempt: &Attempt) -> Result<HttpResponse, Refusal> {
         #[cfg(feature = "postgres")]
         if self.context.takes_transaction.get() {
-            attempt.reserve_connection().await?;
+            Box::pin(attempt.reserve_connection()).await?;
         }
         if let Some(ask_then_body) = self.ask_then_body.take() {
             *self.body = Some(ask_then_body(Asker::default()).await.0);

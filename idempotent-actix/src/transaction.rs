@@ -98,7 +98,7 @@ impl Habits {
     ) -> Result<ServiceResponse<B>, Error> {
         let known = route.as_ref().map_or(Some(false), |route| self.0.borrow().get(route).copied());
         if known != Some(false) {
-            let failure = attempt.reserve_connection().await.err();
+            let failure = Box::pin(attempt.reserve_connection()).await.err();
             let is_busy = |refusal: &idempotent_core::Refusal| {
                 refusal.code() == RefusalCode::StoreUnavailable
             };

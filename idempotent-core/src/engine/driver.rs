@@ -121,7 +121,8 @@ impl<'a, W: Work> Driver<'a, W> {
             // From here on the keeper renews the lease.
             let tenure = Tenure::start(self.engine, self.policy, Some(identity), Some(claims));
             let Err(refusal) = tenure.lease.make_sure("start").await else {
-                return self.run(tenure, start).await;
+                // Boxed, as it is large and a replay never needs it.
+                return Box::pin(self.run(tenure, start)).await;
             };
             tenure.withdraw();
             // If another request has taken the key over, this one is now its duplicate.
@@ -261,7 +262,7 @@ impl<'a, W: Work> Driver<'a, W> {
     ) -> Result<Answer, Refusal> {
         telemetry::count("idempotent_unprotected_runs_total", "reason", reason);
         let tenure = Tenure::start(self.engine, self.policy, identity, None);
-        self.run(tenure, Start::Run).await.map(|_| Answer::Unprotected)
+        Box::pin(self.run(tenure, Start::Run)).await.map(|_| Answer::Unprotected)
     }
 
     /// Runs the work, and records how it ended. If this future is dropped, the tenure makes the
@@ -290,7 +291,7 @@ impl<'a, W: Work> Driver<'a, W> {
         }
         #[cfg(feature = "postgres")]
         if attempt.0.commits(ending) {
-            return tenure.commit(fate, result).await.map(|()| answer);
+            return Box::pin(tenure.commit(fate, result)).await.map(|()| answer);
         }
         tenure.finish(fate, result).await;
         Ok(answer)

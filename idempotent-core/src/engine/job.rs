@@ -215,7 +215,7 @@ where
     async fn run(&mut self, attempt: &Attempt) -> Ending {
         #[cfg(feature = "postgres")]
         if self.reserves_connection
-            && let Err(refusal) = attempt.reserve_connection().await
+            && let Err(refusal) = Box::pin(attempt.reserve_connection()).await
         {
             self.outcome = Outcome::Refused(refusal);
             return Ending::NeverRan;

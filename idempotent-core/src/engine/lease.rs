@@ -128,7 +128,7 @@ impl Lease {
                 return Ok(());
             }
             confirmed?;
-            confirmed = self.confirm(at).await;
+            confirmed = Box::pin(self.confirm(at)).await;
         }
         Err(StoreError::unavailable("the store answers too slowly for so short a lease").into())
     }
