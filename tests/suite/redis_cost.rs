@@ -154,8 +154,11 @@ async fn on_valkey_new_keys_and_replays_take_no_script_and_a_late_save_is_still_
     all_are("replayed", &engine, 0..60).await;
     assert_eq!(valkey.calls("evalsha").await + valkey.calls("eval").await, 0);
 
-    let job = || Job::new("job", "late").lease(Duration::from_millis(100)).max_run(Duration::ZERO);
+    let job = || Job::new("job", "late");
+    valkey.run("FLUSHALL").await;
     let overtaken = engine.run(job(), async |_| {
+        // With less than its retention left, the claim's lease has lapsed.
+        valkey.run(&format!("PEXPIRE {} 60000", valkey.keys().await[0])).await;
         assert!(matches!(engine.run(job(), async |_| anyhow::Ok(2)).await, Outcome::Ran(2)));
         anyhow::Ok(1)
     });
