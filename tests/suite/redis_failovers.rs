@@ -95,7 +95,7 @@ async fn keys_are_served_while_every_sentinel_is_frozen() {
 #[ignore = "needs Redis: use tests/run"]
 async fn a_frozen_cluster_node_costs_only_its_own_keys() {
     let (cluster, replica) = Cluster::with_replica().await;
-    let from_url = || Engine::new(RedisStore::from_cluster_url(&cluster.address()).unwrap());
+    let from_url = || Engine::new(RedisStore::from_url(&cluster.address()).unwrap());
     let config = cluster::Config::from_urls(Vec::from_iter(cluster.nodes.iter().map(Redis::url)));
     let pool = config.create_pool(Some(Runtime::Tokio1)).unwrap();
     let (owner, pooled) = (from_url(), Engine::new(RedisStore::from_cluster_pool(pool)));
@@ -221,4 +221,46 @@ async fn a_call_that_times_out_cancels_no_handshake() {
     }
     all_are("ran", &patient, 10..11).await;
     assert!(proxy.connections() <= 9, "{} connections", proxy.connections());
+}
+
+/// Runs a job on a thread and a runtime of its own, which is then kept idle.
+async fn ran_on_a_new_thread(engine: &Engine, key: u32) -> std::sync::mpsc::Sender<()> {
+    let (engine, (keep, idle)) = (engine.clone(), std::sync::mpsc::channel());
+    let (tell, told) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        tell.send(summary(&runtime.block_on(run(&engine, key)))).unwrap();
+        let _ = idle.recv();
+    });
+    assert_eq!(told.await.unwrap(), "ran");
+    keep
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_new_thread_finds_the_primary_while_every_sentinel_is_frozen() {
+    let group = Sentinels::start().await;
+    let engine = engine_at(&group.address());
+    all_are("ran", &engine, 0..1).await;
+    group.sentinels.iter().for_each(|sentinel| sentinel.process.signal("STOP"));
+    pause(600).await;
+    ran_on_a_new_thread(&engine, 1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_sentinel_pool_needs_nothing_of_a_thread_that_is_idle() {
+    let group = Sentinels::start().await;
+    let urls: Vec<_> = group.sentinels.iter().map(Redis::url).collect();
+    let config =
+        sentinel::Config::from_urls(urls, "shop".into(), sentinel::SentinelServerType::Master);
+    let pool = config.create_pool(Some(Runtime::Tokio1)).unwrap();
+    let engine = Engine::new(RedisStore::from_sentinel_pool(pool));
+    let mut idle = Vec::new();
+    for key in 0..4 {
+        idle.push(ran_on_a_new_thread(&engine, key).await);
+        // The next thread then reads the layout in the background, and may go idle half-way.
+        pause(300).await;
+    }
+    all_are("replayed", &engine, 0..4).await;
 }

@@ -7,7 +7,7 @@ use idempotent_actix::{
     Idempotency, IdempotencyFilter, Lookup, OnStoreError, OnUnknown, RedisStore, idempotent,
 };
 use idempotent_tests::{
-    app::Server, client::Reply, process::free_port, proxy::Proxy, redis::Redis,
+    app::Server, client::Reply, jobs::engine_at, process::free_port, proxy::Proxy, redis::Redis,
     topology::replica_of, until,
 };
 
@@ -297,4 +297,37 @@ async fn a_key_that_a_plain_command_found_in_use_never_runs_unprotected() {
     // The claim finds the record, and the script that would read its lease fails.
     redis.run("ACL SETUSER default -eval -evalsha").await;
     server.keyed("/", "k").await.is("500 not-configured");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_key_whose_lease_is_not_read_in_time_never_runs_unprotected() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let idempotency = Idempotency::redis(proxy.url()).unwrap().on_unknown(OnUnknown::Hold);
+    let server = Server::start(idempotency.on_store_error(OnStoreError::Run), |app| {
+        app.route("/", web::post().to(HttpResponse::BadGateway).wrap(IdempotencyFilter::new()));
+    });
+    server.keyed("/", "k").await.is("502");
+    proxy.hold_back("EVALSHA");
+    server.keyed("/", "k").await.is("503 store-unavailable");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_thread_that_was_blocked_past_a_timeout_keeps_its_connection() {
+    let redis = Redis::start().await;
+    let engine = engine_at(&redis.url());
+    let connections = async || {
+        let clients: String = redis.query(&["CLIENT", "LIST"]).await;
+        let users = clients.lines().filter(|it| it.contains("cmd=eval"));
+        Vec::from_iter(users.filter_map(|it| it.split(' ').next()).map(str::to_owned))
+    };
+    let lookup = Lookup::new("job", "k");
+    engine.status(&lookup).await.unwrap();
+    let before = connections().await;
+    let block = async { std::thread::sleep(std::time::Duration::from_millis(2500)) };
+    assert!(futures::future::join(engine.status(&lookup), block).await.0.is_err());
+    engine.status(&lookup).await.unwrap();
+    assert!(before.len() == 1 && connections().await == before, "{before:?}");
 }

@@ -161,7 +161,7 @@ async fn contract_through_a_sentinel_failover() {
 #[ignore = "needs Redis: use tests/run"]
 async fn contract_on_a_cluster_while_slots_move() {
     let cluster = Cluster::start().await;
-    let store = RedisStore::from_cluster_url(&cluster.address()).unwrap();
+    let store = RedisStore::from_url(&cluster.address()).unwrap();
     let idempotency = Idempotency::new(store.clone());
     let (orders, invoices) =
         (Server::start(idempotency.clone(), basic_routes), business_keys::serve(idempotency));

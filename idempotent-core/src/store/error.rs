@@ -46,6 +46,11 @@ impl StoreError {
         Self { may_have_landed: false, ..self }
     }
 
+    /// For a call of which an earlier try may have written.
+    pub(super) fn perhaps_applied(self) -> Self {
+        Self { may_have_landed: true, ..self }
+    }
+
     /// For a call that needed a second round to read the record that it met.
     pub(crate) fn in_use(self) -> Self {
         Self { is_in_use: true, ..self }
@@ -60,7 +65,7 @@ impl StoreError {
         Self { is_outage: true, ..Self::refusing(Refusal::not_configured(fix)) }
     }
 
-    /// For a write that [starts work](Record::starts_work). It is no outage, so the work does not
+    /// For a claim or a takeover. It is no outage, so the work does not
     /// run unprotected instead.
     pub(super) fn evicting(store: &str, mend: &str) -> Self {
         let fix = format!(

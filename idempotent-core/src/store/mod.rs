@@ -9,7 +9,6 @@ pub(crate) mod aspnet;
 mod call;
 pub(crate) mod connect;
 mod error;
-mod limit;
 mod listing;
 #[cfg(feature = "memcached")]
 pub(crate) mod memcached;

@@ -13,15 +13,16 @@ use futures::StreamExt;
 use uuid::Uuid;
 
 use super::{
-    Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, async_trait,
+    Action, Call, Listed, Listing, Record, Reply, Revision, Store, StoreError, Stored, async_trait,
+    plain_calls,
     redis::{
         changed,
-        command::{Action, Command, Purpose, Writes},
-        keyspace::Keyspace,
-        millis,
-        scan::Search,
+        client::Keyspace,
+        command::Command,
+        millis, reading,
+        scan::{self, Search},
         scripts::{DELETE, Script},
-        value_and_expiry, with_expiry,
+        second_round, value_and_expiry, with_expiry,
     },
 };
 use crate::{AddressError, RedisStore, Refusal, RefusalCode};
@@ -159,9 +160,9 @@ impl AspNetRedisStore {
     }
 
     /// A record that is known only by its name has the GUID in the place of its hash.
-    fn entry_name(&self, id: &RecordId) -> Result<String, Refusal> {
+    fn entry_name(&self, &Call { id, terms, .. }: &Call<'_>) -> Result<String, Refusal> {
         match (id.guid(), id.key()) {
-            _ if id.scope().encrypts => Err(Refusal::not_configured(
+            _ if terms.encrypts => Err(Refusal::not_configured(
                 "C# must be able to read its entries: remove `encrypt_with`, or use a `RedisStore`",
             )),
             (Some(guid), _) => Ok(self.stem() + guid),
@@ -181,13 +182,12 @@ impl AspNetRedisStore {
     async fn eval(
         &self,
         script: &'static Script,
-        id: &RecordId,
-        (purpose, writes): (Purpose, Writes),
+        call: &Call<'_>,
         arguments: Vec<Vec<u8>>,
     ) -> Result<Value, StoreError> {
-        let key = self.entry_name(id).map_err(StoreError::refusing)?;
+        let (id, key) = (call.id, self.entry_name(call).map_err(StoreError::refusing)?);
         if self.handover.is_some()
-            && self.redis.keyspace(&[&self.stem(), id.prefix()]).await? != Keyspace::One
+            && self.redis.client.keyspace(&[&self.stem(), id.prefix()]).await? != Keyspace::One
         {
             return Err(StoreError::refusing(Refusal::not_configured(
                 "a handover reads both layouts in one script, which this sharded Redis cannot run: \
@@ -195,25 +195,20 @@ impl AspNetRedisStore {
             )));
         }
         let keys = [key].into_iter().chain(self.handover.map(|_| id.name())).collect();
-        let action = Action::Script { script, keys, arguments };
-        self.redis.send(Command::new(id, purpose, writes, action)).await
+        self.redis.client.send(call, Command::Script { script, keys, arguments }).await
     }
 
-    /// Finds the record. If there is none, writes `new`.
-    async fn find(
-        &self,
-        id: &RecordId,
-        purpose: Purpose,
-        new: Option<(&Record, Duration)>,
-    ) -> Result<Location, StoreError> {
-        let arguments = match new {
-            None => Vec::new(),
-            Some((record, keep)) if self.handover == Some(Handover::Native) => {
+    /// Finds the record. If there is none, an insert writes its own.
+    async fn find(&self, call: &Call<'_>) -> Result<Location, StoreError> {
+        let id = call.id;
+        let arguments = match call.action {
+            Action::Insert(record, keep) if self.handover == Some(Handover::Native) => {
                 vec![record.to_bytes(), millis(keep).to_string().into()]
             }
-            Some((record, keep)) => entry_arguments(entry::scope(id), record, keep).into(),
+            Action::Insert(record, keep) => entry_arguments(entry::scope(id), record, keep).into(),
+            _ => Vec::new(),
         };
-        let reply = self.eval(&FIND, id, (purpose, Writes::of(new)), arguments).await?;
+        let reply = self.eval(&FIND, call, arguments).await?;
         if reply == Value::Int(2) {
             return Ok(Location::Native);
         }
@@ -227,24 +222,42 @@ impl AspNetRedisStore {
         Ok(Location::Entry(data, scope.unwrap_or_else(|| entry::scope(id)), stored))
     }
 
-    async fn swap(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        new: Option<(&Record, Duration)>,
-    ) -> Result<bool, StoreError> {
-        // The entry may change between the two calls, by a late write of the same attempt.
-        let record = new.map(|(record, _)| record);
-        let purpose = Purpose::of(expected, record);
+    async fn read(&self, call: &Call<'_>) -> Result<Option<Stored>, StoreError> {
+        match self.find(&reading(call)).await? {
+            Location::Nowhere => Ok(None),
+            Location::Native => self.redis.read(call).await,
+            Location::Entry(_, scope, stored) => {
+                Ok(Some(stored).filter(|it| !entry::has_other_prefix(call.id, scope, &it.record)))
+            }
+        }
+    }
+
+    async fn claim(&self, call: &Call<'_>, claim: &Record) -> Result<Option<Stored>, StoreError> {
+        self.redis.client.check_probe(call).await?;
         loop {
-            let (data, scope) = match (self.find(id, purpose, None).await?, new) {
-                (Location::Native, Some((record, keep))) => {
-                    return self.redis.replace(id, expected, record, keep).await;
+            match self.find(call).await {
+                Ok(Location::Nowhere) => return Ok(None),
+                Ok(Location::Entry(.., stored)) => return Ok(Some(stored)),
+                Ok(Location::Native) => {
+                    if let Some(stored) = second_round(call, self.redis.read(call)).await? {
+                        return Ok(Some(stored));
+                    }
                 }
-                (Location::Native, None) => return self.redis.delete(id, Some(expected)).await,
-                (Location::Entry(data, scope, stored), _)
-                    if expected.covers(stored.record.revision) =>
-                {
+                Err(error) if error.is_eviction => {
+                    return error.unless_found(self.read(call).await?, claim);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn swap(&self, call: &Call<'_>, expected: Revision) -> Result<bool, StoreError> {
+        // The entry may change between the two calls, by a late write of the same attempt.
+        let new = call.action.record();
+        loop {
+            let (data, scope) = match self.find(call).await? {
+                Location::Native => return Ok(self.redis.call(*call).await?.changed),
+                Location::Entry(data, scope, stored) if expected.covers(stored.record.revision) => {
                     (data, scope)
                 }
                 _ => return Ok(false),
@@ -252,7 +265,7 @@ impl AspNetRedisStore {
             let mut arguments = vec![data];
             arguments
                 .extend(new.into_iter().flat_map(|(it, keep)| entry_arguments(scope, it, keep)));
-            if changed(self.eval(&SWAP, id, (purpose, Writes::of(new)), arguments).await?) {
+            if changed(self.eval(&SWAP, call, arguments).await?) {
                 return Ok(true);
             }
         }
@@ -267,61 +280,17 @@ fn entry_arguments(scope: entry::Scope, record: &Record, keep: Duration) -> [Vec
 
 #[async_trait]
 impl Store for AspNetRedisStore {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        match self.find(id, Purpose::NewWork, None).await? {
-            Location::Nowhere => Ok(None),
-            Location::Native => self.redis.get(id).await,
-            Location::Entry(_, scope, stored) => {
-                Ok(Some(stored).filter(|it| !entry::has_other_prefix(id, scope, &it.record)))
+    plain_calls!();
+
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        Ok(match call.action {
+            Action::Get => self.read(&call).await?.into(),
+            Action::Insert(claim, _) => self.claim(&call, claim).await?.into(),
+            Action::Replace(expected, ..) | Action::Delete(Some(expected)) => {
+                self.swap(&call, expected).await?.into()
             }
-        }
-    }
-
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        self.redis.check_probe(id).await?;
-        loop {
-            let location = match self.find(id, Purpose::NewWork, Some((record, keep))).await {
-                Err(error) if error.is_eviction => {
-                    return error.unless_found(self.get(id).await?, record);
-                }
-                location => location?,
-            };
-            match location {
-                Location::Nowhere => return Ok(None),
-                Location::Entry(.., stored) => return Ok(Some(stored)),
-                Location::Native => {
-                    id.note_seen();
-                    if let Some(stored) = self.redis.get(id).await? {
-                        return Ok(Some(stored));
-                    }
-                }
-            }
-        }
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        self.swap(id, expected, Some((record, keep))).await
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        match expected {
-            Some(expected) => self.swap(id, expected, None).await,
-            None => self
-                .eval(&DELETE, id, (Purpose::NewWork, Writes::Other), Vec::new())
-                .await
-                .map(changed),
-        }
+            Action::Delete(None) => changed(self.eval(&DELETE, &call, Vec::new()).await?).into(),
+        })
     }
 
     async fn ping(&self) -> Result<(), StoreError> {
@@ -337,7 +306,8 @@ impl Store for AspNetRedisStore {
             let head = head.get(..listing.head_bytes()).unwrap_or(&head);
             listing.wants(head).then(|| listing.id_of(guid.into_bytes()))
         };
-        let entries = self.redis.search(listing, Search { stem: self.stem(), head, pick });
+        let entries =
+            scan::list(&self.redis.client, listing, Search { stem: self.stem(), head, pick });
         match self.handover {
             Some(_) => entries.chain(self.redis.list(listing)).boxed(),
             None => entries,

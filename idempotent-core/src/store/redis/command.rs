@@ -1,163 +1,141 @@
-//! One call to Redis, and the forms in which it can be sent.
-
-use std::time::Duration;
+//! What a call asks of Redis, and the forms in which that can be sent.
 
 use deadpool_redis::redis::Cmd;
 
-use super::scripts::{self, Script};
-use crate::store::{Record, RecordId, Revision};
+use super::{
+    millis,
+    scripts::{self, Script},
+};
+use crate::store::{Action, Call, RecordId, Revision};
 
-/// What a call is for, which decides what it may have to wait behind.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
-    /// A claim or a read, for a request that can still be refused.
-    NewWork,
-    Save,
-    Renewal,
-}
-
-impl Purpose {
-    /// Of a write that expects a revision.
-    pub fn of(expected: Revision, record: Option<&Record>) -> Self {
-        match record {
-            Some(record) if record.revision.token != expected.token => Self::NewWork,
-            Some(record) if record.is_running() => Self::Renewal,
-            _ => Self::Save,
-        }
-    }
-}
-
-/// What a call has written if its reply is 1.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Writes {
-    /// A first claim or a takeover.
-    Claim {
-        holds: bool,
-    },
-    /// Any other running record.
-    Running,
-    Other,
-}
-
-impl Writes {
-    pub fn of(new: Option<(&Record, Duration)>) -> Self {
-        match new {
-            Some((record, keep)) if record.starts_work(keep) => Self::Claim { holds: record.hold },
-            Some((record, _)) if record.is_running() => Self::Running,
-            _ => Self::Other,
-        }
-    }
-}
-
-pub(crate) struct Command {
-    pub id: RecordId,
-    pub purpose: Purpose,
-    pub writes: Writes,
-    pub action: Action,
-    /// Set once the form that it had in a batch could not decide it.
-    pub(super) goes_alone: bool,
-}
-
-pub(crate) enum Action {
-    /// A read or a conditional write, as [`scripts::CALLS`] takes it.
-    Record {
-        expected: Option<Revision>,
-        /// With its expiry in milliseconds.
-        new: Option<(Vec<u8>, u64)>,
-        /// The bytes that are probably there, if `expected` covers them.
-        old: Option<Vec<u8>>,
-    },
+pub(crate) enum Command {
+    Record(OnRecord),
+    /// It has at least one key.
     Script {
         script: &'static Script,
-        /// At least one.
         keys: Vec<String>,
         arguments: Vec<Vec<u8>>,
     },
 }
 
+/// A read or a conditional write, as [`scripts::CALLS`] takes it.
+pub(crate) struct OnRecord {
+    pub id: RecordId,
+    expected: Option<Revision>,
+    /// Empty for a read or a delete.
+    new: Vec<u8>,
+    keep_ms: u64,
+    /// The bytes that are probably there, if `expected` covers them.
+    old: Option<Vec<u8>>,
+    shortcut: Option<Shortcut>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    Plain(Shortcut),
+    /// In one script with its batch's other commands of this form.
+    Shared,
+    /// In a script of its own, named by its hash.
+    Alone,
+    /// With the script's text, for a server that has not run it.
+    InFull,
+    /// The same, to a node that the key's slot is still on its way to.
+    Asking,
+}
+
 /// The plain commands that spare Redis a script, on the servers that have them.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Shortcut {
-    /// `SET NX GET`, from Redis 7.
+pub(crate) enum Shortcut {
+    /// `SET NX GET`, from Redis 7. It finds a record without its remaining time.
     Claim,
     /// `SET IFEQ`, from Redis 8.4 and Valkey 8.1.
     Swap,
 }
 
 impl Command {
-    #[inline]
-    pub fn new(id: &RecordId, purpose: Purpose, writes: Writes, action: Action) -> Self {
-        Self { id: id.clone(), purpose, writes, action, goes_alone: false }
+    /// The command that makes `call` on a native record.
+    pub(super) fn of(call: &Call<'_>) -> Self {
+        let (expected, old, shortcut) = match call.action {
+            Action::Get => (None, None, None),
+            Action::Insert(..) => (None, None, Some(Shortcut::Claim)),
+            Action::Replace(expected, ..) => {
+                let old = call.written.filter(|old| expected.covers(old.revision));
+                (Some(expected), old.map(|old| old.to_bytes()), old.map(|_| Shortcut::Swap))
+            }
+            Action::Delete(Some(expected)) => (Some(expected), None, None),
+            Action::Delete(None) => {
+                let keys = vec![call.id.name()];
+                return Self::Script { script: &scripts::DELETE, keys, arguments: Vec::new() };
+            }
+        };
+        let new = call.action.record().map(|(new, keep)| (new.to_bytes(), millis(keep)));
+        let (new, keep_ms) = new.unwrap_or_default();
+        Self::Record(OnRecord { id: call.id.clone(), expected, new, keep_ms, old, shortcut })
     }
 
-    /// Whether what the server says of itself bears on this call.
-    pub(super) fn needs_facts(&self) -> bool {
-        matches!(self.writes, Writes::Claim { holds } if holds || !self.id.scope().allows_eviction)
+    pub(super) fn without_shortcut(self) -> Self {
+        let Self::Record(record) = self else { return self };
+        Self::Record(OnRecord { shortcut: None, ..record })
     }
 
     /// The key that decides where it goes.
-    #[inline]
     pub(super) fn key(&self) -> &[u8] {
-        match &self.action {
-            Action::Script { keys, .. } if let Some(first) = keys.first() => first.as_bytes(),
-            _ => self.id.name_bytes(),
+        match self {
+            Self::Record(record) => record.id.name_bytes(),
+            Self::Script { keys, .. } => keys.first().map_or(&[], String::as_bytes),
         }
     }
 
-    #[inline]
     pub(super) fn size(&self) -> usize {
-        match &self.action {
-            Action::Record { new, .. } => new.as_ref().map_or(0, |(bytes, _)| bytes.len()),
-            Action::Script { arguments, .. } => arguments.iter().map(Vec::len).sum(),
+        match self {
+            Self::Record(record) => record.new.len(),
+            Self::Script { arguments, .. } => arguments.iter().map(Vec::len).sum(),
         }
     }
 
-    pub(super) fn shortcut(&self) -> Option<Shortcut> {
-        match &self.action {
-            Action::Record { expected: None, new: Some(_), .. } => Some(Shortcut::Claim),
-            Action::Record { new: Some(_), old: Some(_), .. } => Some(Shortcut::Swap),
-            _ => None,
+    pub(super) fn cheapest_form(&self) -> Form {
+        match self {
+            Self::Record(record) => record.shortcut.map_or(Form::Shared, Form::Plain),
+            Self::Script { .. } => Form::Alone,
         }
     }
 
-    /// The command of its [`shortcut`](Self::shortcut).
-    pub(super) fn plain(&self) -> Cmd {
-        let mut command = Cmd::with_capacity(7, 192 + self.size());
-        if let Action::Record { new: Some((new, keep)), old, .. } = &self.action {
-            command.arg("SET").arg(self.key()).arg(&**new).arg("PX").arg(keep);
-            match old {
-                Some(old) => command.arg("IFEQ").arg(&**old),
-                None => command.arg("NX").arg("GET"),
-            };
-        }
-        command
-    }
-
-    /// A script that makes this call alone. Only a server that has run it knows it by its hash.
-    pub(super) fn script(&self, in_full: bool) -> Cmd {
-        let Action::Script { script, keys, arguments } = &self.action else {
-            return Self::shared_script(&[self], in_full);
-        };
-        let mut command = script.command(in_full, 192 + self.size());
-        command.arg(keys.len()).arg(keys).arg(arguments).take()
-    }
-
-    /// One script for several calls on records.
-    pub(super) fn shared_script(calls: &[&Self], in_full: bool) -> Cmd {
-        let size = calls.iter().map(|call| 96 + call.size()).sum();
-        let mut command = scripts::CALLS.command(in_full, size);
-        command.arg(calls.len());
-        for call in calls {
-            command.arg(call.key());
-        }
-        for call in calls {
-            if let Action::Record { expected, new, .. } = &call.action {
-                let expected = expected.map(Revision::to_bytes);
-                let (bytes, keep) =
-                    new.as_ref().map_or((&[][..], 0), |(it, keep)| (&it[..], *keep));
-                command.arg(expected.as_ref().map_or(&[][..], |it| it)).arg(bytes).arg(keep);
+    pub(super) fn in_form(&self, form: Form) -> Cmd {
+        let in_full = matches!(form, Form::InFull | Form::Asking);
+        match (self, form) {
+            (Self::Record(record), Form::Plain(_)) => record.plain(),
+            (Self::Record(record), _) => shared_script(&[record], in_full),
+            (Self::Script { script, keys, arguments }, _) => {
+                let mut command = script.command(in_full, 192 + self.size());
+                command.arg(keys.len()).arg(keys).arg(arguments).take()
             }
         }
+    }
+}
+
+impl OnRecord {
+    fn plain(&self) -> Cmd {
+        let mut command = Cmd::with_capacity(7, 192 + self.new.len());
+        command.arg("SET").arg(self.id.name_bytes()).arg(&*self.new).arg("PX").arg(self.keep_ms);
+        match &self.old {
+            Some(old) => command.arg("IFEQ").arg(&**old),
+            None => command.arg("NX").arg("GET"),
+        };
         command
     }
+}
+
+/// One script for several records.
+pub(super) fn shared_script(records: &[&OnRecord], in_full: bool) -> Cmd {
+    let size = records.iter().map(|record| 96 + record.new.len()).sum();
+    let mut command = scripts::CALLS.command(in_full, size);
+    command.arg(records.len());
+    for record in records {
+        command.arg(record.id.name_bytes());
+    }
+    for OnRecord { expected, new, keep_ms, .. } in records {
+        let expected = expected.map(Revision::to_bytes);
+        command.arg(expected.as_ref().map_or(&[][..], |it| it)).arg(&**new).arg(keep_ms);
+    }
+    command
 }

@@ -28,12 +28,16 @@ fn says(error: &RedisError, word: &str) -> bool {
 /// Whether another connection, perhaps to another server, may do better.
 pub(super) fn needs_new_connection(error: &RedisError) -> bool {
     let words = ["READONLY", "MASTERDOWN", "NOAUTH", WAIT_ON_A_REPLICA];
-    error.code().is_none() || words.iter().any(|it| says(error, it))
+    // An error of the kind `Client` is our own, and says nothing against the connection.
+    let is_broken = error.code().is_none() && error.kind() != ErrorKind::Client;
+    is_broken || words.iter().any(|it| says(error, it))
 }
 
 /// Whether the same command may get another answer soon.
 pub(super) fn is_passing(error: &RedisError) -> bool {
-    needs_new_connection(error) || REFUSALS.iter().any(|word| says(error, word))
+    error.code().is_none()
+        || needs_new_connection(error)
+        || REFUSALS.iter().any(|word| says(error, word))
 }
 
 /// Whether the server lacks `WAIT` or forbids it. A proxy closes the connection instead.
@@ -79,6 +83,10 @@ pub(super) fn explain(error: RedisError) -> StoreError {
 /// For a failure before any command was sent.
 pub(super) fn unsent(error: RedisError) -> StoreError {
     explain(error).unapplied()
+}
+
+pub(super) fn failed(what: &'static str) -> RedisError {
+    (ErrorKind::Client, what).into()
 }
 
 pub(super) fn unexpected_reply() -> StoreError {

@@ -1,54 +1,31 @@
 //! Records in Redis or Valkey: one string key each.
-//!
-//! A call joins a `batch` at the `endpoint`, and goes by `express` or else on a `trip` of its own.
-//! Either asks the `router` for a `node`, whose `link` gives it a `session`.
 
-mod address;
-mod batch;
+pub(super) mod client;
 pub(super) mod command;
-mod dial;
-mod endpoint;
 mod errors;
-mod express;
-pub(super) mod keyspace;
-mod layout;
-mod link;
-mod node;
-mod passwords;
-mod router;
 pub(super) mod scan;
 pub(super) mod scripts;
-mod session;
-mod source;
-mod survey;
-#[cfg(feature = "tls")]
-mod tls;
-mod trip;
-mod wire;
 
-use std::{
-    error::Error,
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use deadpool_redis::redis::{self, Value};
 use futures::{FutureExt, TryFutureExt};
+use tokio::time::timeout_at;
 
 use self::{
-    command::{Action, Command, Purpose, Writes},
-    dial::Dialler,
-    endpoint::Endpoint,
+    client::{
+        Client, address,
+        dial::Dialler,
+        passwords::Passwords,
+        source::{Source, Via},
+    },
+    command::Command,
     errors::unexpected_reply,
-    passwords::Passwords,
-    router::Topology,
     scan::Search,
-    source::{Source, Via},
 };
 use super::{
-    Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, address::AddressError,
-    async_trait,
+    Action, Call, Listed, Listing, Purpose, Record, Reply, Store, StoreError, Stored,
+    address::AddressError, async_trait, plain_calls,
 };
 use crate::record::Glimpse;
 
@@ -59,19 +36,16 @@ use crate::record::Glimpse;
 /// settings, and takes none from the pool.
 #[derive(Clone)]
 pub struct RedisStore {
-    endpoint: Arc<Endpoint>,
+    pub(super) client: Arc<Client>,
 }
 
 impl RedisStore {
-    fn new(via: Via, replicas: Option<u32>, is_cluster: bool) -> Self {
-        Self { endpoint: Endpoint::new(Topology::new(Source::new(via, replicas), is_cluster)) }
+    fn new(via: Via, replicas: Option<u32>) -> Self {
+        Self { client: Arc::new(Client::new(Source { via, replicas, tells: false.into() })) }
     }
 
-    fn changed(self, change: impl FnOnce(&mut Via, &mut Option<u32>)) -> Self {
-        let Topology { source, is_cluster, .. } = &*self.endpoint.topology;
-        let (mut via, mut replicas) = (source.via.clone(), source.replicas);
-        change(&mut via, &mut replicas);
-        Self::new(via, replicas, is_cluster.load(Relaxed))
+    fn source(&self) -> &Source {
+        &self.client.topology.source
     }
 
     /// A store on the server at `address`: a URL (`redis://user:password@host:6379/0`, or
@@ -83,38 +57,24 @@ impl RedisStore {
     /// If the address is malformed, has an unknown option, or needs a cargo feature that is off.
     pub fn from_url(address: &str) -> Result<Self, AddressError> {
         let dialler = Dialler { address: address::parse(address)?, passwords: None };
-        Ok(Self::new(Via::Address(Box::new(dialler)), None, false))
+        Ok(Self::new(Via::Address(Box::new(dialler)), None))
     }
 
     /// A store on the server that the service's own pool connects to.
     pub fn from_pool(pool: deadpool_redis::Pool) -> Self {
-        Self::new(Via::Pool(pool), None, false)
+        Self::new(Via::Pool(pool), None)
     }
 
     /// A store on the primary that the pool's Sentinels name. It follows a failover.
     #[cfg(feature = "sentinel")]
     pub fn from_sentinel_pool(pool: deadpool_redis::sentinel::Pool) -> Self {
-        Self::new(Via::SentinelPool(pool), None, false)
-    }
-
-    /// A store on the Cluster that has the node or nodes in `address`, which is written as for
-    /// [`from_url`](Self::from_url).
-    ///
-    /// # Errors
-    /// If the address is malformed, has an unknown option, or needs a cargo feature that is off.
-    #[cfg(feature = "cluster")]
-    pub fn from_cluster_url(address: &str) -> Result<Self, AddressError> {
-        let address = address::parse(address)?;
-        if address.sentinel.is_some() {
-            return Err(address::invalid("a Cluster has no `serviceName`: remove it"));
-        }
-        Ok(Self::new(Via::Address(Box::new(Dialler { address, passwords: None })), None, true))
+        Self::new(Via::SentinelPool(pool), None)
     }
 
     /// A store on the Cluster that the service's own pool connects to.
     #[cfg(feature = "cluster")]
     pub fn from_cluster_pool(pool: deadpool_redis::cluster::Pool) -> Self {
-        Self::new(Via::ClusterPool(pool), None, true)
+        Self::new(Via::ClusterPool(pool), None)
     }
 
     /// Runs all work only once `count` replicas have its claim. With 0, nothing waits.
@@ -125,7 +85,7 @@ impl RedisStore {
     /// Default: only work that holds waits, for one replica, where the primary has one.
     #[must_use]
     pub fn wait_for_replicas(self, count: u32) -> Self {
-        self.changed(|_, replicas| *replicas = Some(count))
+        Self::new(self.source().via.clone(), Some(count))
     }
 
     /// Takes the password from `fetch`, for tokens that expire, as Entra ID's and IAM's do. The
@@ -144,54 +104,56 @@ impl RedisStore {
         E: Into<Box<dyn Error + Send + Sync>> + 'static,
     {
         let passwords = Passwords::new(every, Box::new(move || fetch().map_err(E::into).boxed()));
-        self.changed(|via, _| match via {
-            Via::Address(dialler) => dialler.passwords = Some(passwords),
-            _ => *via = Via::Nowhere("`password_from` needs a store from `RedisStore::from_url`"),
-        })
+        let via = match self.source().via.clone() {
+            Via::Address(old) => {
+                Via::Address(Box::new(Dialler { passwords: Some(passwords), ..*old }))
+            }
+            _ => Via::Nowhere("`password_from` needs a store from `RedisStore::from_url`"),
+        };
+        Self::new(via, self.source().replicas)
     }
 
-    pub(super) async fn send(&self, command: Command) -> Result<Value, StoreError> {
-        self.endpoint.send(command).await
-    }
-
-    /// See [`survey::check_probe`].
-    pub(super) async fn check_probe(&self, id: &RecordId) -> Result<(), StoreError> {
-        match id.operation().is_empty() && !id.is_only_a_name() && !id.scope().allows_eviction {
-            true => Box::pin(survey::check_probe(&self.endpoint, id)).await,
-            false => Ok(()),
+    async fn claim(&self, call: &Call<'_>, claim: &Record) -> Result<Option<Stored>, StoreError> {
+        self.client.check_probe(call).await?;
+        match self.client.send(call, Command::of(call)).await {
+            // Only a script can tell how much is left of its lease.
+            Ok(Value::BulkString(found)) if !Glimpse::says_finished(&found) => {
+                let again = self.client.send(call, Command::of(call).without_shortcut());
+                stored(second_round(call, again).await?)
+            }
+            Err(error) if error.is_eviction => error.unless_found(self.read(call).await?, claim),
+            reply => stored(reply?),
         }
     }
 
-    #[cfg(feature = "aspnet")]
-    pub(super) async fn keyspace(&self, stems: &[&str]) -> Result<keyspace::Keyspace, StoreError> {
-        self.endpoint.keyspace(stems).await
-    }
-
-    pub(super) fn search<'a>(&'a self, listing: &'a Listing, search: Search) -> Listed<'a> {
-        scan::list(&self.endpoint, listing, search)
+    /// Reads the record that `call` is about.
+    pub(super) async fn read(&self, call: &Call<'_>) -> Result<Option<Stored>, StoreError> {
+        let call = &reading(call);
+        stored(self.client.send(call, Command::of(call)).await?)
     }
 }
 
-/// The call that reads a record, or writes or deletes it on a condition.
-#[inline]
-fn call(id: &RecordId, expected: Option<Revision>, new: Option<(&Record, Duration)>) -> Command {
-    let (record, writes) = (new.map(|(record, _)| record), Writes::of(new));
-    let new = new.map(|(record, keep)| (record.to_bytes(), millis(keep)));
-    let is_covered = |old: &Vec<u8>| {
-        expected.is_some_and(|it| Glimpse::revision_of(old).is_some_and(|old| it.covers(old)))
-    };
-    let old = expected.and_then(|_| id.written().lock().take()).filter(is_covered);
-    let purpose = expected.map_or(Purpose::NewWork, |it| Purpose::of(it, record));
-    Command::new(id, purpose, writes, Action::Record { expected, new, old })
+/// A read on behalf of `call`, within its time.
+pub(super) fn reading<'a>(call: &Call<'a>) -> Call<'a> {
+    Call { action: Action::Get, purpose: Purpose::Other, ..*call }
 }
 
-#[inline]
+/// The rest of a claim that has met a record, so that its key is in use even if time runs out.
+/// That record may be its own, from a try whose reply was lost.
+pub(super) async fn second_round<T>(
+    call: &Call<'_>,
+    round: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    let late = |_| StoreError::late(call.terms.limit);
+    let ended = timeout_at(call.deadline, round).await.map_err(late).flatten();
+    ended.map_err(|error| error.in_use().perhaps_applied())
+}
+
 pub(super) fn millis(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1)
 }
 
 /// Reads a script's `{value, pttl}`, or a value whose expiry it did not look up.
-#[inline]
 pub(super) fn value_and_expiry(reply: Value) -> Result<Option<(Vec<u8>, i64)>, StoreError> {
     match reply {
         Value::Nil | Value::Int(1) => Ok(None),
@@ -205,7 +167,6 @@ pub(super) fn value_and_expiry(reply: Value) -> Result<Option<(Vec<u8>, i64)>, S
 }
 
 /// A claim without an expiry has no lease to read.
-#[inline]
 pub(super) fn with_expiry(
     record: Result<Record, StoreError>,
     left: i64,
@@ -222,7 +183,6 @@ pub(super) fn changed(reply: Value) -> bool {
     matches!(reply, Value::Int(1))
 }
 
-#[inline]
 fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
     value_and_expiry(reply)?
         .map(|(value, left)| with_expiry(Record::from_bytes(value), left))
@@ -231,63 +191,32 @@ fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
 
 #[async_trait]
 impl Store for RedisStore {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        stored(self.endpoint.send(call(id, None, None)).await?)
-    }
+    plain_calls!();
 
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        self.check_probe(id).await?;
-        match self.endpoint.send(call(id, None, Some((record, keep)))).await {
-            Err(error) if error.is_eviction => error.unless_found(self.get(id).await?, record),
-            reply => stored(reply?),
-        }
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        self.endpoint.send(call(id, Some(expected), Some((record, keep)))).await.map(changed)
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        if expected.is_some() {
-            return self.endpoint.send(call(id, expected, None)).await.map(changed);
-        }
-        let action = Action::Script {
-            script: &scripts::DELETE,
-            keys: vec![id.name()],
-            arguments: Vec::new(),
-        };
-        self.send(Command::new(id, Purpose::NewWork, Writes::Other, action)).await.map(changed)
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        Ok(match call.action {
+            Action::Insert(claim, _) => self.claim(&call, claim).await?.into(),
+            Action::Get => self.read(&call).await?.into(),
+            _ => changed(self.client.send(&call, Command::of(&call)).await?).into(),
+        })
     }
 
     async fn ping(&self) -> Result<(), StoreError> {
-        self.endpoint.ping().await
+        self.client.ping().await
     }
 
     fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
         let last = listing.head_bytes() - 1;
         let head =
             Box::new(move |name: &str, _| redis::cmd("GETRANGE").arg(name).arg(0).arg(last).take());
-        self.search(
-            listing,
-            Search { stem: format!("{}:", listing.prefix()), head, pick: Listing::pick },
-        )
+        let stem = format!("{}:", listing.prefix());
+        scan::list(&self.client, listing, Search { stem, head, pick: Listing::pick })
     }
 }
 
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let replicas = self.endpoint.topology.source.replicas;
+        let replicas = self.source().replicas;
         f.debug_struct("RedisStore").field("replicas", &replicas).finish_non_exhaustive()
     }
 }

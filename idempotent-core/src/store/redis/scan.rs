@@ -5,12 +5,13 @@ use std::sync::Arc;
 use deadpool_redis::redis::{self, Cmd, Pipeline, Value};
 
 use super::{
-    address::Host,
-    endpoint::Endpoint,
+    client::{
+        Client, Keyspace,
+        address::Host,
+        connection::{Connection, Toward},
+        layout::{Layout, ask_for_slots},
+    },
     errors::{explain, unexpected_reply},
-    keyspace::Keyspace,
-    layout::Layout,
-    wire::{Toward, Wire},
 };
 use crate::{
     Refusal,
@@ -31,46 +32,46 @@ pub(crate) struct Search {
 }
 
 /// A primary: by its host, and for a Cluster pool by one of its slots.
-type Place = (Host, u16);
+type Primary = (Host, u16);
 
 #[derive(Default)]
 struct Cursor {
     /// Those that are not done yet, the current one last. Empty before the first page.
-    places: Vec<Place>,
+    primaries: Vec<Primary>,
     position: u64,
 }
 
-pub(super) fn list<'a>(endpoint: &'a Endpoint, listing: &'a Listing, search: Search) -> Listed<'a> {
+pub(crate) fn list<'a>(client: &'a Client, listing: &'a Listing, search: Search) -> Listed<'a> {
     let search = Arc::new(search);
     listing.pages(Cursor::default(), move |mut cursor| {
         let search = search.clone();
         async move {
-            if cursor.places.is_empty() {
-                cursor.places = primaries(endpoint, &search.stem).await?;
+            if cursor.primaries.is_empty() {
+                cursor.primaries = primaries(client, &search.stem).await?;
             }
-            let (host, slot) = cursor.places.last().ok_or_else(unexpected_reply)?;
-            let node = endpoint.router().node_at(host);
-            let session = node.general.link.session().await?;
-            let page = page(session.wire(), *slot, cursor.position, listing, &search).await;
+            let (host, slot) = cursor.primaries.last().ok_or_else(unexpected_reply)?;
+            let node = client.router().node_at(host);
+            let session = node.general.session().await?;
+            let page = page(&session.connection, *slot, cursor.position, listing, &search).await;
             let ids;
-            (ids, cursor.position) = page.inspect_err(|_| node.general.link.doubt(&session))?;
-            cursor.places.pop_if(|_| cursor.position == 0);
-            Ok((ids, (!cursor.places.is_empty()).then_some(cursor)))
+            (ids, cursor.position) = page.inspect_err(|_| node.general.doubt(&session))?;
+            cursor.primaries.pop_if(|_| cursor.position == 0);
+            Ok((ids, (!cursor.primaries.is_empty()).then_some(cursor)))
         }
     })
 }
 
-pub(super) async fn primaries(endpoint: &Endpoint, stem: &str) -> Result<Vec<Place>, StoreError> {
-    let router = endpoint.router();
-    match endpoint.keyspace(&[stem.trim_end_matches(':')]).await {
+pub(super) async fn primaries(client: &Client, stem: &str) -> Result<Vec<Primary>, StoreError> {
+    let router = client.router();
+    match client.keyspace(&[stem.trim_end_matches(':')]).await {
         Ok(Keyspace::Shards) => {
             return Err(StoreError::refusing(Refusal::not_configured(
                 "a sharding proxy cannot list its keys: list each shard through a store of its own",
             )));
         }
         Ok(Keyspace::Cluster) => {
-            endpoint.topology.meet_cluster()?;
-            router.read_afresh().await?;
+            client.topology.meet_cluster()?;
+            router.read().0.await?;
         }
         // A full server takes no probes, and is when a list is needed most.
         Err(error) if !error.to_string().contains("OOM") => return Err(error),
@@ -78,35 +79,28 @@ pub(super) async fn primaries(endpoint: &Endpoint, stem: &str) -> Result<Vec<Pla
     }
     let nodes = router.nodes().await?;
     if let [only] = &nodes[..]
-        && let session = only.general.link.session().await?
-        && session.wire().routes_by_itself()
+        && let session = only.general.session().await?
+        && session.connection.routes_by_itself()
     {
-        let slots =
-            session.wire().ask(redis::cmd("CLUSTER").arg("SLOTS")).await.map_err(explain)?;
-        let mut shards = Layout::of_cluster(&slots, &only.host)?.shards;
-        shards.sort_by_key(|(_, host)| host.to_string());
-        shards.dedup_by(|a, b| a.1 == b.1);
-        return Ok(shards.iter().map(|(slots, _)| (only.host.clone(), *slots.start())).collect());
+        let slots = ask_for_slots(&session.connection).await.map_err(explain)?;
+        let layout = Layout::of_cluster(&slots, &only.host)?;
+        return Ok(layout.primaries().iter().map(|(_, slot)| (only.host.clone(), *slot)).collect());
     }
     Ok(nodes.iter().map(|node| (node.host.clone(), 0)).collect())
 }
 
 async fn page(
-    wire: &Wire,
+    connection: &Connection,
     slot: u16,
     position: u64,
     listing: &Listing,
     search: &Search,
 ) -> Result<(Vec<RecordId>, u64), StoreError> {
-    let literal = search
-        .stem
-        .chars()
-        .flat_map(|c| ['\\', c].into_iter().skip(usize::from(!"*?[]\\".contains(c))));
-    let pattern: String = literal.chain(['*']).collect();
-    let mut scan = Pipeline::new();
-    scan.cmd("SCAN").arg(position).arg("MATCH").arg(pattern).arg("COUNT").arg(KEYS_A_PAGE);
-    let reply = wire.send_all(scan, Toward::Slot(slot)).await.map_err(explain)?.pop();
-    let reply = reply.unwrap_or_default().extract_error().map_err(explain)?;
+    let escape = |c| if "*?[]\\".contains(c) { format!("\\{c}") } else { String::from(c) };
+    let pattern = String::from_iter(search.stem.chars().map(escape)) + "*";
+    let mut scan = redis::cmd("SCAN");
+    scan.arg(position).arg("MATCH").arg(pattern).arg("COUNT").arg(KEYS_A_PAGE);
+    let reply = connection.ask(&scan, Toward::Slot(slot)).await.map_err(explain)?;
     let (next, names): (u64, Vec<Vec<u8>>) =
         redis::from_redis_value(reply).map_err(|_| unexpected_reply())?;
     let names: Vec<_> = names.into_iter().filter_map(|name| String::from_utf8(name).ok()).collect();
@@ -118,7 +112,7 @@ async fn page(
     for (index, name) in names.iter().enumerate() {
         reads.add_command((search.head)(name, index == 0));
     }
-    let heads = wire.send_all(reads, Toward::Slot(slot)).await.map_err(explain)?;
+    let heads = connection.send_all(reads, Toward::Slot(slot)).await.map_err(explain)?;
     let mut ids = Vec::new();
     for (name, head) in names.iter().zip(heads) {
         match head {

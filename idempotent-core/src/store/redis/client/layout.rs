@@ -7,18 +7,20 @@ use std::{
     time::Duration,
 };
 
-use deadpool_redis::redis::{self, Pipeline, Value};
+use deadpool_redis::redis::{self, Pipeline, RedisResult, Value};
 use futures::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     address::Host,
+    connection::{Connection, Toward},
     dial::Dialler,
-    errors::{unexpected_reply, unsent},
-    wire::{Toward, Wire},
 };
-use crate::store::StoreError;
+use crate::store::{
+    StoreError,
+    redis::errors::{unexpected_reply, unsent},
+};
 
 /// How long the other servers have, once one has answered.
 const GRACE: Duration = Duration::from_millis(100);
@@ -27,17 +29,33 @@ const NODES_ASKED: usize = 4;
 
 const ALL_SLOTS: RangeInclusive<u16> = 0..=16383;
 
-#[derive(Clone)]
-pub(super) struct Layout {
-    /// Each primary's slots, in order. Outside a Cluster, one primary has them all.
+pub(crate) struct Layout {
+    /// Each primary's slots, in order, and never empty. Outside a Cluster, one primary has them all.
     pub shards: Vec<(RangeInclusive<u16>, Host)>,
     /// The Sentinels' count of failovers.
     pub epoch: u64,
+    pub is_cluster: bool,
 }
 
 impl Layout {
     pub fn one(host: Host) -> Self {
-        Self { shards: vec![(ALL_SLOTS, host)], epoch: 0 }
+        Self { shards: vec![(ALL_SLOTS, host)], epoch: 0, is_cluster: false }
+    }
+
+    /// The primary of a slot, which is worked out only if there is a choice.
+    pub fn owner(&self, slot: impl FnOnce() -> u16) -> &Host {
+        let last = self.shards.len() - 1;
+        let slot = if last == 0 { 0 } else { slot() };
+        &self.shards[self.shards.partition_point(|(slots, _)| *slots.end() < slot).min(last)].1
+    }
+
+    /// Each primary once, with one of its slots.
+    pub fn primaries(&self) -> Vec<(&Host, u16)> {
+        let mut all =
+            Vec::from_iter(self.shards.iter().map(|(slots, host)| (host, *slots.start())));
+        all.sort_by_cached_key(|(host, _)| host.to_string());
+        all.dedup_by_key(|(host, _)| *host);
+        all
     }
 
     /// Reads the reply to `CLUSTER SLOTS`. A node that it gives no name is on the host that was asked.
@@ -58,7 +76,7 @@ impl Layout {
         shards.sort_by_key(|(slots, _)| *slots.start());
         match shards.is_empty() {
             true => Err(StoreError::unavailable("the Cluster has no slots")),
-            false => Ok(Self { shards, epoch: 0 }),
+            false => Ok(Self { shards, epoch: 0, is_cluster: true }),
         }
     }
 }
@@ -70,8 +88,15 @@ pub(super) fn host_beside(asked: &Host, name: &str, port: u16) -> Host {
     }
 }
 
-pub(super) fn cluster_is_off() -> StoreError {
-    StoreError::misconfigured("this Redis is a Cluster, which needs the cargo feature `cluster`")
+pub(super) fn slot_of(key: &[u8]) -> u16 {
+    let rest = memchr::memchr(b'{', key).map(|open| &key[open + 1..]);
+    let tag = rest.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
+    let hashed = tag.filter(|tag| !tag.is_empty()).unwrap_or(key);
+    crc16::State::<crc16::XMODEM>::calculate(hashed) % 16384
+}
+
+pub(crate) async fn ask_for_slots(connection: &Connection) -> RedisResult<Value> {
+    connection.ask(redis::cmd("CLUSTER").arg("SLOTS"), Toward::Any).await
 }
 
 /// The first answer, and those that come soon after it. Fails only if all do, and then rather
@@ -103,16 +128,13 @@ pub(super) async fn of_cluster(
     dialler: &Dialler,
     known: Option<&Layout>,
 ) -> Result<Layout, StoreError> {
-    if !cfg!(feature = "cluster") {
-        return Err(cluster_is_off());
-    }
     let known = known.into_iter().flat_map(|it| &it.shards).map(|(_, host)| host);
     let (mut hosts, random) =
         (Vec::from_iter(known.chain(&dialler.address.hosts)), RandomState::new());
     hosts.sort_by_cached_key(|host| random.hash_one(host.to_string()));
     hosts.dedup();
     let ask = |host| async move {
-        let slots = dialler.server(host).await?.wire.ask(redis::cmd("CLUSTER").arg("SLOTS")).await;
+        let slots = ask_for_slots(&dialler.server(host).await?).await;
         Layout::of_cluster(&slots.map_err(unsent)?, host)
     };
     let asked = Vec::from_iter(hosts.into_iter().take(NODES_ASKED).map(ask));
@@ -120,25 +142,22 @@ pub(super) async fn of_cluster(
 }
 
 /// Several hosts may be a Cluster's nodes, a primary with its replicas, or proxies.
-/// Also says whether they are a Cluster.
 pub(super) async fn of_hosts(
     dialler: &Dialler,
     known: Option<&Layout>,
-) -> Result<(Layout, bool), StoreError> {
+) -> Result<Layout, StoreError> {
     let are_proxies = dialler.address.are_proxies;
     let ask = |host| async move {
-        let dialled = dialler.server(host).await?;
+        let connection = dialler.server(host).await?;
         if are_proxies {
-            return Ok((Layout::one(host.clone()), false));
+            return Ok(Layout::one(host.clone()));
         }
-        if let Ok(slots) = dialled.wire.ask(redis::cmd("CLUSTER").arg("SLOTS")).await {
-            return Ok((Layout::of_cluster(&slots, host)?, true));
+        if let Ok(slots) = ask_for_slots(&connection).await {
+            return Layout::of_cluster(&slots, host);
         }
-        let role = dialled.wire.ask(&redis::cmd("ROLE")).await.map_err(unsent)?;
+        let role = connection.ask(&redis::cmd("ROLE"), Toward::Any).await.map_err(unsent)?;
         match role.as_sequence().and_then(<[Value]>::first) {
-            Some(Value::BulkString(role)) if role == b"master" => {
-                Ok((Layout::one(host.clone()), false))
-            }
+            Some(Value::BulkString(role)) if role == b"master" => Ok(Layout::one(host.clone())),
             Some(Value::BulkString(role)) if role == b"sentinel" => {
                 Err(StoreError::misconfigured("the Redis hosts are Sentinels: add `serviceName`"))
             }
@@ -146,10 +165,8 @@ pub(super) async fn of_hosts(
         }
     };
     let mut found = answers(Vec::from_iter(dialler.address.hosts.iter().map(ask)), GRACE).await?;
-    let still_in_use =
-        found.iter().position(|(it, _)| known.is_some_and(|old| old.shards == it.shards));
-    match found.iter().position(|(_, is_cluster)| *is_cluster).or(still_in_use) {
-        Some(at) if found[at].1 && !cfg!(feature = "cluster") => Err(cluster_is_off()),
+    let still_in_use = found.iter().position(|it| known.is_some_and(|old| old.shards == it.shards));
+    match found.iter().position(|it| it.is_cluster).or(still_in_use) {
         Some(at) => Ok(found.swap_remove(at)),
         None if found.len() == 1 || are_proxies => Ok(found.swap_remove(0)),
         None => Err(StoreError::misconfigured(
@@ -161,14 +178,13 @@ pub(super) async fn of_hosts(
 
 /// One thread's connections to the Sentinels.
 #[derive(Default)]
-pub(super) struct Sentinels(Mutex<HashMap<String, Wire>>);
+pub(super) struct Sentinels(Mutex<HashMap<String, Connection>>);
 
 impl Sentinels {
     /// The primary, by the Sentinel that has seen the most failovers.
     pub async fn primary(&self, dialler: &Dialler) -> Result<Layout, StoreError> {
-        let asked =
-            Vec::from_iter(dialler.address.hosts.iter().map(|host| self.ask(dialler, host)));
-        let all = answers(asked, GRACE).await?;
+        let ask = |host| self.ask(dialler, host);
+        let all = answers(Vec::from_iter(dialler.address.hosts.iter().map(ask)), GRACE).await?;
         all.into_iter().max_by_key(|layout| layout.epoch).ok_or_else(unexpected_reply)
     }
 
@@ -176,16 +192,16 @@ impl Sentinels {
         let (service, login) = dialler.address.sentinel.as_ref().ok_or_else(unexpected_reply)?;
         // It goes back only once it has answered.
         let kept = self.0.lock().remove(&host.to_string());
-        let wire = match kept {
-            Some(wire) => wire,
+        let connection = match kept {
+            Some(connection) => connection,
             None => dialler.sentinel(host, login).await?,
         };
         // During a failover only the second command names the new primary.
         let mut both = Pipeline::new();
         both.cmd("SENTINEL").arg("MASTER").arg(service);
         both.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(service);
-        let replies = wire.send_all(both, Toward::Any).await.map_err(unsent)?;
-        self.0.lock().insert(host.to_string(), wire);
+        let replies = connection.send_all(both, Toward::Any).await.map_err(unsent)?;
+        self.0.lock().insert(host.to_string(), connection);
 
         let [details, place] = <[Value; 2]>::try_from(replies).map_err(|_| unexpected_reply())?;
         let place = redis::from_redis_value::<Option<(String, u16)>>(

@@ -5,16 +5,8 @@ use std::{sync::atomic::AtomicBool, time::Duration};
 use deadpool::managed::Manager as _;
 use deadpool_redis::redis::{RedisResult, aio::MultiplexedConnection};
 
-use super::{
-    address::Host,
-    dial::{Dialled, Dialler},
-    errors::unsent,
-    wire::Wire,
-};
-use crate::store::StoreError;
-
-/// How long a handshake may take, whatever becomes of the call that started it.
-pub(super) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+use super::{address::Host, connection::Connection, dial::Dialler};
+use crate::store::{StoreError, redis::errors::unsent};
 
 /// The engine's time limit decides, so a pool's own (500 ms) is moved out of the way.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -22,7 +14,7 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A checkout costs a PING, and a connection dies with the runtime that opened it. So a pool
 /// lends only its manager.
 #[derive(Clone)]
-pub(super) enum Via {
+pub(crate) enum Via {
     Address(Box<Dialler>),
     Pool(deadpool_redis::Pool),
     #[cfg(feature = "sentinel")]
@@ -33,7 +25,7 @@ pub(super) enum Via {
     Nowhere(&'static str),
 }
 
-pub(super) struct Source {
+pub(crate) struct Source {
     pub via: Via,
     /// How many replicas must have a running record, if the service has said.
     pub replicas: Option<u32>,
@@ -42,16 +34,29 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub fn new(via: Via, replicas: Option<u32>) -> Self {
-        Self { via, replicas, tells: AtomicBool::new(false) }
+    pub fn has_sentinels(&self) -> bool {
+        match &self.via {
+            Via::Address(dialler) => dialler.address.sentinel.is_some(),
+            #[cfg(feature = "sentinel")]
+            Via::SentinelPool(_) => true,
+            _ => false,
+        }
+    }
+
+    pub fn is_cluster_pool(&self) -> bool {
+        match self.via {
+            #[cfg(feature = "cluster")]
+            Via::ClusterPool(_) => true,
+            _ => false,
+        }
     }
 
     /// A pool knows its own server, and ignores `host`.
-    pub async fn open(&self, host: &Host) -> Result<Dialled, StoreError> {
+    pub async fn open(&self, host: &Host) -> Result<Connection, StoreError> {
         let node = |made: RedisResult<MultiplexedConnection>| {
             let mut connection = made.map_err(unsent)?;
             connection.set_response_timeout(RESPONSE_TIMEOUT);
-            Ok(Wire::Node(connection).into())
+            Ok(connection.into())
         };
         #[cfg(feature = "tls")]
         if !matches!(self.via, Via::Address(_)) {
@@ -60,11 +65,18 @@ impl Source {
         match &self.via {
             Via::Address(dialler) => dialler.server(host).await,
             Via::Pool(pool) => node(pool.manager().create().await),
+            // This manager holds a lock while it connects, and keeps its connections to the
+            // Sentinels. On a worker that blocks, it would stop every other thread.
             #[cfg(feature = "sentinel")]
-            Via::SentinelPool(pool) => node(pool.manager().create().await),
+            Via::SentinelPool(pool) => {
+                let (pool, keeper) = (pool.clone(), crate::thread::runtime()?);
+                let task = keeper.spawn(async move { pool.manager().create().await });
+                let task = tokio_util::task::AbortOnDropHandle::new(task);
+                node(task.await.map_err(StoreError::unavailable)?)
+            }
             #[cfg(feature = "cluster")]
             Via::ClusterPool(pool) => {
-                Ok(Wire::Cluster(pool.manager().create().await.map_err(unsent)?).into())
+                pool.manager().create().await.map(Connection::Cluster).map_err(unsent)
             }
             Via::Nowhere(fix) => Err(StoreError::misconfigured(*fix)),
         }

@@ -32,10 +32,10 @@ const AZURE_CACHE: &str = ".redis.cache.windows.net .redis.cache.chinacloudapi.c
     .redis.cache.usgovcloudapi.net .redis.cache.cloudapi.de";
 
 /// A server's place. Whether TLS is used is the address's to say.
-pub(super) type Host = ConnectionAddr;
+pub(crate) type Host = ConnectionAddr;
 
 #[derive(Clone)]
-pub(super) struct Address {
+pub(crate) struct Address {
     /// Never empty.
     pub hosts: Vec<Host>,
     pub login: RedisConnectionInfo,
@@ -51,11 +51,11 @@ pub(super) struct Address {
     pub sentinel: Option<(String, RedisConnectionInfo)>,
 }
 
-pub(super) fn invalid(problem: impl std::fmt::Display) -> AddressError {
+fn invalid(problem: impl std::fmt::Display) -> AddressError {
     AddressError::invalid("Redis", problem)
 }
 
-pub(super) fn parse(text: &str) -> Result<Address, AddressError> {
+pub(crate) fn parse(text: &str) -> Result<Address, AddressError> {
     let text = unwrapped(text);
     let address = match scheme(text) {
         Some(scheme) => url(text, &scheme)?,

@@ -14,39 +14,29 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     address::{Address, Host},
-    errors::{is_bad_login, unsent},
+    connection::Connection,
     passwords::Passwords,
-    wire::Wire,
 };
-use crate::store::StoreError;
+use crate::store::{
+    StoreError,
+    redis::errors::{is_bad_login, unsent},
+};
 
 /// Below the idle limits of cloud load balancers, which start at four minutes.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
-/// A connection, and the task that keeps it signed in.
-pub(super) struct Dialled {
-    pub wire: Wire,
-    pub _signing_in: Option<AbortOnDropHandle<()>>,
-}
-
-impl From<Wire> for Dialled {
-    fn from(wire: Wire) -> Self {
-        Self { wire, _signing_in: None }
-    }
-}
-
 #[derive(Clone)]
-pub(super) struct Dialler {
+pub(crate) struct Dialler {
     pub address: Address,
     pub passwords: Option<Arc<Passwords>>,
 }
 
 impl Dialler {
     /// Connects to a server that holds records.
-    pub async fn server(&self, host: &Host) -> Result<Dialled, StoreError> {
+    pub async fn server(&self, host: &Host) -> Result<Connection, StoreError> {
         let login = &self.address.login;
         let Some(passwords) = self.passwords.clone() else {
-            return self.open(host, login).await.map(Dialled::from).map_err(unsent);
+            return self.open(host, login).await.map(Connection::from).map_err(unsent);
         };
         let mut password = passwords.get(None).await?;
         let mut opened = self.open(host, &login.clone().set_password(&password)).await;
@@ -54,11 +44,9 @@ impl Dialler {
             password = passwords.get(Some(&password)).await?;
             opened = self.open(host, &login.clone().set_password(&password)).await;
         }
-        let (wire, user) = (opened.map_err(unsent)?, login.username().map(str::to_owned));
-        let kept = wire.clone();
-        let task =
-            tokio::spawn(async move { passwords.keep_signed_in(kept, user, password).await });
-        Ok(Dialled { wire, _signing_in: Some(AbortOnDropHandle::new(task)) })
+        let (node, user) = (opened.map_err(unsent)?, login.username().map(str::to_owned));
+        let task = tokio::spawn(passwords.keep_signed_in(node.clone(), user, password));
+        Ok(Connection::Node { node, _signing_in: Some(Arc::new(AbortOnDropHandle::new(task))) })
     }
 
     /// Sentinels often have no password where their primary has one.
@@ -66,12 +54,12 @@ impl Dialler {
         &self,
         host: &Host,
         login: &RedisConnectionInfo,
-    ) -> Result<Wire, StoreError> {
+    ) -> Result<Connection, StoreError> {
         let mut opened = self.open(host, login).await;
         if opened.as_ref().is_err_and(is_bad_login) {
             opened = self.open(host, &RedisConnectionInfo::default()).await;
         }
-        opened.map_err(|error| match is_bad_login(&error) {
+        opened.map(Connection::from).map_err(|error| match is_bad_login(&error) {
             true => StoreError::misconfigured(
                 "a Sentinel refused the login: set `sentinelPassword`, and `sentinelUser` if it has one",
             ),
@@ -79,10 +67,14 @@ impl Dialler {
         })
     }
 
-    async fn open(&self, host: &Host, login: &RedisConnectionInfo) -> RedisResult<Wire> {
+    async fn open(
+        &self,
+        host: &Host,
+        login: &RedisConnectionInfo,
+    ) -> RedisResult<MultiplexedConnection> {
         // twemproxy closes the connection on `CLIENT SETINFO`.
         let login = login.clone().set_skip_set_lib_name();
-        let wire = Wire::Node(match host {
+        let mut node = match host {
             #[cfg(feature = "tls")]
             Host::Tcp(name, port) if self.address.tls => {
                 let tcp = async || self.tcp(name, *port).await;
@@ -96,12 +88,12 @@ impl Dialler {
                 let client = redis::Client::open(server)?;
                 client.get_multiplexed_async_connection_with_config(&config()).await?
             }
-        });
-        match wire.ping().await? {
+        };
+        match node.send_packed_command(&redis::cmd("PING")).await? {
             Value::ServerError(error) if matches!(error.code(), "NOAUTH" | "DENIED") => {
                 Err(error.into())
             }
-            _ => Ok(wire),
+            _ => Ok(node),
         }
     }
 

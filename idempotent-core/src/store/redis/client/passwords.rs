@@ -2,20 +2,19 @@
 
 use std::{error::Error, sync::Arc, time::Duration};
 
-use deadpool_redis::redis;
+use deadpool_redis::redis::{self, aio::MultiplexedConnection};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::wire::Wire;
 use crate::store::{StoreError, within};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(30);
 
-pub(super) type Cause = Box<dyn Error + Send + Sync>;
+type Cause = Box<dyn Error + Send + Sync>;
 type Fetch = dyn Fn() -> BoxFuture<'static, Result<String, Cause>> + Send + Sync;
 
-pub(super) struct Passwords {
+pub(crate) struct Passwords {
     fetch: Box<Fetch>,
     every: Duration,
     latest: Mutex<Option<(Instant, String)>>,
@@ -46,12 +45,17 @@ impl Passwords {
     }
 
     /// Gives a connection each new password, since servers drop one whose token has expired.
-    pub async fn keep_signed_in(&self, wire: Wire, user: Option<String>, mut used: String) {
+    pub async fn keep_signed_in(
+        self: Arc<Self>,
+        mut node: MultiplexedConnection,
+        user: Option<String>,
+        mut used: String,
+    ) {
         loop {
             tokio::time::sleep(self.every / 2).await;
             let Ok(password) = self.get(None).await else { continue };
             if password != used {
-                match wire.ask(redis::cmd("AUTH").arg(&user).arg(&password)).await {
+                match redis::cmd("AUTH").arg(&user).arg(&password).exec_async(&mut node).await {
                     Ok(_) => used = password,
                     Err(error) if error.code().is_none() => return,
                     Err(error) => {

@@ -1,0 +1,157 @@
+//! Gathers the calls that a thread makes at about the same time into one write.
+//!
+//! Each write to the socket costs the client more than its bytes, and starting a script costs
+//! Redis more than a call's own work. A small batch stays open for one more turn of the event
+//! loop. It never waits for a timer or for input, so an idle worker sends a lone call at once.
+
+use std::{collections::VecDeque, pin::pin, sync::Arc};
+
+use deadpool_redis::redis::{self, Pipeline, RedisResult, Value};
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{connection::Toward, session::Session};
+use crate::store::redis::{
+    command::{Command, Form, shared_script},
+    errors::failed,
+};
+
+/// These bound how long one script keeps Redis from its other clients.
+const MAX_CALLS: usize = 64;
+const MAX_BYTES: usize = 64 << 10;
+
+/// A batch of this many is sent without another turn. Waiting for more would gather most of a
+/// worker's requests into one batch, and leave it idle while Redis works.
+const ENOUGH_CALLS: usize = 16;
+
+/// How long Redis waits for replicas.
+const REPLICA_WAIT_MS: u32 = 500;
+
+/// A session's unsent batches. Each has a task, which sends the oldest.
+#[derive(Default)]
+pub(super) struct Batches {
+    unsent: Mutex<VecDeque<Batch>>,
+    /// `WAIT` blocks its connection, so the next batch gathers meanwhile.
+    waiting: tokio::sync::Mutex<()>,
+}
+
+type Entry = (Arc<Command>, Form);
+
+#[derive(Default)]
+struct Batch {
+    commands: Vec<Entry>,
+    callers: Vec<oneshot::Sender<RedisResult<Option<Value>>>>,
+    bytes: usize,
+}
+
+impl Session {
+    /// Sends a command with the next batch. `None` if it shared a script that failed it.
+    pub async fn join(
+        self: &Arc<Self>,
+        command: &Arc<Command>,
+        form: Form,
+    ) -> RedisResult<Option<Value>> {
+        let (caller, reply) = oneshot::channel();
+        {
+            let mut unsent = self.batches.unsent.lock();
+            let mut batch = unsent.pop_back_if(|it| self.fits(it, command)).unwrap_or_else(|| {
+                tokio::spawn(self.clone().send_oldest());
+                Batch::default()
+            });
+            batch.bytes += command.size();
+            batch.commands.push((command.clone(), form));
+            batch.callers.push(caller);
+            unsent.push_back(batch);
+        }
+        reply.await.map_err(|_| failed("the runtime is stopping"))?
+    }
+
+    fn fits(&self, batch: &Batch, command: &Command) -> bool {
+        let is_small =
+            batch.commands.len() < MAX_CALLS && batch.bytes + command.size() <= MAX_BYTES;
+        // A Cluster pool sends a whole write to its first key's node.
+        !self.connection.routes_by_itself() && (is_small || self.waits())
+    }
+
+    async fn send_oldest(self: Arc<Self>) {
+        let Batches { unsent, waiting } = &self.batches;
+        let takes_turns = self.waits() && !self.connection.routes_by_itself();
+        let _turn = if takes_turns { Some(waiting.lock().await) } else { None };
+        if unsent.lock().front().is_some_and(|batch| batch.commands.len() < ENOUGH_CALLS) {
+            tokio::task::yield_now().await;
+        }
+        let Batch { mut commands, mut callers, .. } = unsent.lock().pop_front().unwrap_or_default();
+        // A claim that was given up on must not land after its undo.
+        while let Some(at) = callers.iter().rposition(oneshot::Sender::is_closed) {
+            callers.remove(at);
+            commands.remove(at);
+        }
+        let all_gave_up = async {
+            for caller in &mut callers {
+                caller.closed().await;
+            }
+        };
+        let replies = match select(pin!(all_gave_up), pin!(self.write(&mut commands))).await {
+            Either::Left(_) => return,
+            Either::Right((replies, _)) => replies,
+        };
+        let mut replies = replies.map(Vec::into_iter);
+        for caller in callers {
+            let reply = replies.as_mut().map(|replies| replies.next().flatten());
+            let _ = caller.send(reply.map_err(|error| error.clone()));
+        }
+    }
+
+    /// Sends the commands, of which there is at least one, and gives each its reply.
+    async fn write(&self, commands: &mut [Entry]) -> RedisResult<Vec<Option<Value>>> {
+        // Commands share a script only under one prefix, which has shown to be one keyspace.
+        let (has_company, mut proof) = (commands.len() > 1, None);
+        let mut shares = |prefix| {
+            let is_one = || has_company && self.proofs.is_one(&self.connection, prefix);
+            *proof.get_or_insert_with(|| (prefix, is_one())) == (prefix, true)
+        };
+        let (mut pipeline, mut shared) = (Pipeline::with_capacity(commands.len() + 1), Vec::new());
+        for (command, form) in commands.iter_mut() {
+            match (&**command, *form) {
+                (Command::Record(record), Form::Shared) if shares(record.id.prefix()) => {
+                    shared.push(record);
+                    continue;
+                }
+                (_, Form::Shared) => *form = Form::Alone,
+                (_, Form::Asking) => _ = pipeline.cmd("ASKING"),
+                _ => {}
+            }
+            pipeline.add_command(command.in_form(*form));
+        }
+        let sharers = shared.len();
+        if sharers > 0 {
+            pipeline.add_command(shared_script(&shared, false));
+        }
+        if self.waits() {
+            pipeline.add_command(redis::cmd("WAIT").arg(self.replicas).arg(REPLICA_WAIT_MS).take());
+        }
+
+        let (first, form) = &commands[0];
+        let toward = if *form == Form::Asking { Toward::Any } else { Toward::Key(first.key()) };
+        let mut replies = self.connection.send_all(pipeline, toward).await?;
+        if self.waits() {
+            let count = replies.pop().unwrap_or_default().extract_error()?;
+            if !matches!(count, Value::Int(count) if count >= self.replicas.into()) {
+                return Err(failed("too few replicas acknowledged the claim"));
+            }
+        }
+        let from_shared = match replies.pop_if(|_| sharers > 0) {
+            Some(only) if sharers == 1 => vec![only],
+            Some(Value::Array(all)) if all.len() == sharers => all,
+            _ => Vec::new(),
+        };
+        let (mut replies, mut from_shared) = (replies.into_iter(), from_shared.into_iter());
+        let reply = |(_, form): &Entry| match form {
+            Form::Shared => from_shared.next().filter(|it| !matches!(it, Value::ServerError(_))),
+            Form::Asking => replies.nth(1),
+            _ => replies.next(),
+        };
+        Ok(commands.iter().map(reply).collect())
+    }
+}

@@ -1,0 +1,226 @@
+//! What a server says of itself in `INFO`: whether it may evict, and whether it has a replica.
+//!
+//! Each connection keeps its own answer, so the server behind a new one is asked before its first
+//! claim.
+
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use deadpool_redis::redis::{self, RedisResult};
+use futures::{
+    FutureExt,
+    future::{join_all, select, select_ok},
+};
+use tokio::time::sleep;
+
+use super::{
+    Client,
+    address::Host,
+    connection::{Connection, Toward},
+    layout::{Layout, ask_for_slots, slot_of},
+    recent::{Ages, Recent},
+    source::Source,
+};
+use crate::store::{
+    Call, Purpose, StoreError,
+    redis::{
+        errors::{failed, is_passing, unsent},
+        scan,
+    },
+    within,
+};
+
+/// An older answer is renewed in the background.
+const ASK_AFTER: Duration = Duration::from_secs(2);
+/// With an older answer, a claim waits for the next.
+const TRUST_FOR: Duration = Duration::from_secs(5);
+/// For a server that does not tell. No claim waits for it again.
+const ASK_THE_SILENT_AFTER: Duration = Duration::from_secs(30);
+/// How long a question may go unanswered before something else is tried.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// A server that takes no second connection within this is asked on the first.
+const SPARE_LIMIT: Duration = Duration::from_secs(1);
+
+/// A replica that is loading its copy is `online` at offset 0. So is one that is in step with a
+/// primary that has only just begun to replicate, and has sent less than this.
+const FIRST_BYTES: u64 = 4096;
+
+/// The default is what is assumed of a server that does not tell.
+#[derive(Clone, Default)]
+pub(super) struct Facts {
+    was_told: bool,
+    is_cluster: bool,
+    evicts_by: Option<Arc<str>>,
+    /// Whether a replica is past its first copy, and so can acknowledge a write.
+    pub has_replica: bool,
+}
+
+impl Facts {
+    fn read(info: &str) -> Self {
+        let field = |name| info.lines().find_map(|line| line.strip_prefix(name));
+        let has_limit = field("maxmemory:") != Some("0");
+        let sent = field("master_repl_offset:").and_then(|it| it.parse::<u64>().ok());
+        let is_in_step = |line: &str| {
+            line.starts_with("slave")
+                && line.contains(",state=online,")
+                && (!line.contains(",offset=0,") || sent.is_some_and(|it| it < FIRST_BYTES))
+        };
+        // A replica's refusal of the claim is what leads to the new primary.
+        let is_primary = field("role:") != Some("slave");
+        let policy = field("maxmemory_policy:").filter(|_| is_primary);
+        Self {
+            was_told: true,
+            is_cluster: field("cluster_enabled:") == Some("1"),
+            evicts_by: policy.filter(|it| has_limit && *it != "noeviction").map(Arc::from),
+            has_replica: is_primary && info.lines().any(is_in_step),
+        }
+    }
+
+    /// Refuses new work if the server may evict, and the service has not accepted that.
+    pub fn admit(&self, call: &Call<'_>) -> Result<(), StoreError> {
+        match self.evicts_by.as_ref().filter(|_| call.needs_keeping()) {
+            Some(policy) => Err(StoreError::evicting(
+                &format!("Redis with `maxmemory-policy {policy}`"),
+                "set the policy to `noeviction`",
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Ages for Facts {
+    fn ages(&self) -> (Duration, Duration) {
+        if self.was_told { (ASK_AFTER, TRUST_FOR) } else { (ASK_THE_SILENT_AFTER, Duration::MAX) }
+    }
+}
+
+impl Ages for Arc<Layout> {
+    fn ages(&self) -> (Duration, Duration) {
+        (ASK_AFTER, TRUST_FOR)
+    }
+}
+
+/// Whether it is a claim for work that holds.
+pub(super) fn holds(call: &Call<'_>) -> bool {
+    call.purpose == Purpose::Claim && call.action.record().is_some_and(|(claim, _)| claim.hold)
+}
+
+pub(super) struct Survey {
+    source: Arc<Source>,
+    host: Host,
+    /// A Cluster pool's connection leads to several primaries, each with an answer of its own.
+    facts: Recent<Facts>,
+    layout: Recent<Arc<Layout>>,
+}
+
+impl Survey {
+    pub fn new(source: &Arc<Source>, host: &Host) -> Self {
+        let (source, host) = (source.clone(), host.clone());
+        Self { source, host, facts: Recent::new(), layout: Recent::new() }
+    }
+
+    /// About the server that `connection` leads to.
+    pub async fn facts(&self, connection: &Connection, toward: Toward<'_>) -> RedisResult<Facts> {
+        if !connection.routes_by_itself() {
+            let ask = || ask_with_care(self.source.clone(), self.host.clone(), connection.clone());
+            return self.facts.get("", ask).await;
+        }
+        let slot = match toward {
+            Toward::Any => 0,
+            Toward::Key(key) => slot_of(key),
+            Toward::Slot(slot) => slot,
+        };
+        let layout = self.layout.get("", || layout(connection.clone(), self.host.clone())).await?;
+        self.facts.get(&layout.owner(|| slot).to_string(), || info(connection.clone(), slot)).await
+    }
+
+    pub fn forget(&self) {
+        self.facts.forget();
+    }
+}
+
+/// Managed servers allow `INFO` where they forbid `CONFIG`.
+async fn info(connection: Connection, slot: u16) -> RedisResult<Facts> {
+    match connection.ask(&redis::cmd("INFO"), Toward::Slot(slot)).await {
+        Ok(reply) => Ok(Facts::read(&redis::from_redis_value::<String>(reply).unwrap_or_default())),
+        Err(error) if is_passing(&error) => Err(error),
+        Err(_) => Ok(Facts::default()),
+    }
+}
+
+/// A proxy may close a connection over `INFO`, or never answer on it again. So the question gets a
+/// connection of its own, unless the last one was answered.
+async fn ask_with_care(
+    source: Arc<Source>,
+    host: Host,
+    connection: Connection,
+) -> RedisResult<Facts> {
+    let spare = match source.tells.load(Relaxed) {
+        true => None,
+        false => within(SPARE_LIMIT, source.open(&host)).await.ok(),
+    };
+    let asked = async {
+        match info(spare.unwrap_or_else(|| connection.clone()), 0).await {
+            Err(error) if error.code().is_none() => {
+                connection.ping().await.map(|_| Facts::default())
+            }
+            answer => answer,
+        }
+    };
+    // Silence is an answer only from a server that answers something else meanwhile.
+    let ignored = async {
+        sleep(PATIENCE).await;
+        source.tells.store(false, Relaxed);
+        connection.ping().await?;
+        sleep(PATIENCE).await;
+        Ok(Facts::default())
+    };
+    let (facts, _) = select(pin!(asked), pin!(ignored)).await.factor_first();
+    source.tells.store(facts.as_ref().is_ok_and(|it| it.was_told), Relaxed);
+    facts
+}
+
+/// A Cluster pool asks a random node, which may hang, so further tries follow.
+async fn layout(connection: Connection, host: Host) -> RedisResult<Arc<Layout>> {
+    let connection = &connection;
+    let ask = |nth| async move {
+        sleep(PATIENCE / 4 * nth).await;
+        ask_for_slots(connection).await
+    };
+    let (slots, _) = select_ok((0..12).map(ask).map(FutureExt::boxed)).await?;
+    let unknown = |_| failed("the Cluster did not tell its slots");
+    Layout::of_cluster(&slots, &host).map(Arc::new).map_err(unknown)
+}
+
+impl Client {
+    /// The engine's ping needs only one shard to take its probe. So a primary that may evict fails
+    /// every probe, and one that is down fails none.
+    pub async fn check_probe(&self, call: &Call<'_>) -> Result<(), StoreError> {
+        if call.purpose != Purpose::Probe || !call.needs_keeping() {
+            return Ok(());
+        }
+        let primaries = async {
+            match &self.router().nodes().await?[..] {
+                [only] if self.facts_at(&only.host, 0).await?.is_cluster => {
+                    scan::primaries(self, call.id.prefix()).await
+                }
+                nodes => Ok(nodes.iter().map(|node| (node.host.clone(), 0)).collect()),
+            }
+        };
+        let limit = call.terms.limit / 4;
+        let primaries = within(limit, primaries).await.unwrap_or_default();
+        let mut all = Vec::new();
+        for (host, slot) in &primaries {
+            all.push(within(limit, self.facts_at(host, *slot)));
+        }
+        join_all(all).await.iter().flatten().try_for_each(|facts| facts.admit(call))
+    }
+
+    async fn facts_at(&self, host: &Host, slot: u16) -> Result<Facts, StoreError> {
+        let session = self.router().node_at(host).general.session().await?;
+        session.survey.facts(&session.connection, Toward::Slot(slot)).await.map_err(unsent)
+    }
+}

@@ -1,0 +1,123 @@
+//! A session that is opened on demand, and replaced once it has proved dead.
+//!
+//! While a session is in doubt, new calls wait here, where giving up costs nothing.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use deadpool_redis::redis;
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+
+use super::{
+    Handshake, address::Host, connection::Toward, facts::Survey, handshake, node::Window,
+    session::Session, source::Source,
+};
+use crate::store::{
+    StoreError,
+    redis::errors::{refuses_wait, unsent},
+};
+
+/// How long a session in doubt has to answer, before a new one races it.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// How long a refusal of `WAIT` is believed.
+const ASK_FOR_WAIT_AFTER: Duration = Duration::from_secs(10);
+
+pub(crate) struct Link {
+    source: Arc<Source>,
+    host: Host,
+    /// If not 0, it is for claims that wait for this many.
+    replicas: u32,
+    pub(super) window: Window,
+    sessions: Mutex<Sessions>,
+}
+
+#[derive(Default)]
+struct Sessions {
+    open: Option<Arc<Session>>,
+    next: Option<Handshake<Arc<Session>>>,
+}
+
+impl Link {
+    pub(super) fn new(source: &Arc<Source>, host: &Host, replicas: u32) -> Arc<Self> {
+        let (source, host, window) = (source.clone(), host.clone(), Window::new());
+        Arc::new(Self { source, host, replicas, window, sessions: Mutex::default() })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.sessions.lock().open.is_some()
+    }
+
+    pub async fn session(self: &Arc<Self>) -> Result<Arc<Session>, StoreError> {
+        let next = match &mut *self.sessions.lock() {
+            Sessions { open: Some(session), .. } => return Ok(session.clone()),
+            Sessions { next, .. } => next.get_or_insert_with(|| self.start(None)).clone(),
+        };
+        next.await
+    }
+
+    /// A session that can wait for replicas. `None` if the server has lately refused `WAIT`.
+    pub async fn waiting_session(self: &Arc<Self>) -> Result<Option<Arc<Session>>, StoreError> {
+        let is_due = |old: &Session| !old.waits() && old.opened_at.elapsed() > ASK_FOR_WAIT_AFTER;
+        self.sessions.lock().open.take_if(|old| is_due(old));
+        Ok(Some(self.session().await?).filter(|session| session.waits()))
+    }
+
+    /// Drops a session that has broken, or leads to the wrong server.
+    pub fn close(&self, session: &Arc<Session>) {
+        let Sessions { open, next } = &mut *self.sessions.lock();
+        open.take_if(|open| Arc::ptr_eq(open, session) && next.is_none());
+    }
+
+    /// A call went unanswered. The server may be slow, or gone without a word. Or this thread was
+    /// blocked, so the session is kept if it answers now.
+    pub fn doubt(self: &Arc<Self>, session: &Arc<Session>) {
+        let Sessions { open, next } = &mut *self.sessions.lock();
+        if next.is_none() && open.as_ref().is_some_and(|open| Arc::ptr_eq(open, session)) {
+            // A Cluster pool's connection still serves its other nodes, and only a new one
+            // learns of a failover.
+            *next = Some(self.start(open.take_if(|open| !open.connection.routes_by_itself())));
+        }
+    }
+
+    fn start(self: &Arc<Self>, doubted: Option<Arc<Session>>) -> Handshake<Arc<Session>> {
+        let link = self.clone();
+        handshake(self.clone().first_to_answer(doubted), move |opened| {
+            let Sessions { open, next } = &mut *link.sessions.lock();
+            (*open, *next) = (opened.clone().ok().or(open.take()), None);
+        })
+    }
+
+    async fn first_to_answer(
+        self: Arc<Self>,
+        doubted: Option<Arc<Session>>,
+    ) -> Result<Arc<Session>, StoreError> {
+        let Some(old) = doubted else { return self.open().await };
+        let revived = async { old.connection.ping().await.map(|_| old.clone()).map_err(unsent) };
+        let new = async {
+            tokio::time::sleep(GRACE).await;
+            self.open().await
+        };
+        match select(pin!(revived), pin!(new)).await {
+            Either::Left((Err(_), new)) => new.await,
+            Either::Left((first, _)) | Either::Right((first, _)) => first,
+        }
+    }
+
+    async fn open(&self) -> Result<Arc<Session>, StoreError> {
+        let connection = self.source.open(&self.host).await?;
+        let survey = Survey::new(&self.source, &self.host);
+        if self.replicas > 0
+            && let Err(error) = connection.ask(redis::cmd("WAIT").arg(0).arg(1), Toward::Any).await
+            && refuses_wait(&error)
+        {
+            return match self.source.replicas {
+                Some(_) => Err(StoreError::misconfigured(format!(
+                    "Redis refused `WAIT` ({error}): allow it, or remove `wait_for_replicas`"
+                ))),
+                None => Ok(Session::new(connection, 0, survey)),
+            };
+        }
+        Ok(Session::new(connection, self.replicas, survey))
+    }
+}

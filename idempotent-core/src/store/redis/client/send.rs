@@ -1,0 +1,170 @@
+//! The one way of a call to its server, through queues, redirections and broken connections.
+
+use std::sync::Arc;
+
+use deadpool_redis::redis::{ErrorKind, RedisError, Value};
+use futures::FutureExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Client,
+    connection::Toward,
+    facts::{Facts, holds},
+    layout::host_beside,
+    link::Link,
+    node::Node,
+    router::Router,
+    session::Session,
+};
+use crate::store::{
+    Call, StoreError,
+    redis::{
+        command::Command,
+        errors::{explain, needs_new_connection, refuses_wait},
+    },
+};
+
+const MAX_TRIES: usize = 6;
+
+/// After a broken connection, the next try may meet another that broke with it.
+const MAX_RETRIES: usize = 2;
+
+enum Failure {
+    Unsent(StoreError),
+    Redis(RedisError),
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self::Unsent(error)
+    }
+}
+
+struct Sending<'a> {
+    router: Arc<Router>,
+    call: &'a Call<'a>,
+    command: Arc<Command>,
+    /// Whether this try follows an `ASK`.
+    is_asking: bool,
+    /// Whether an earlier try may have written.
+    may_have_landed: bool,
+}
+
+impl Client {
+    /// Sends one of `call`'s commands, which is safe to repeat.
+    pub async fn send(&self, call: &Call<'_>, command: Command) -> Result<Value, StoreError> {
+        let (router, command) = (self.router(), Arc::new(command));
+        let mut sending =
+            Sending { router, call, command, is_asking: false, may_have_landed: false };
+        let reply = sending.run().await;
+        reply.map_err(|error| if sending.may_have_landed { error.perhaps_applied() } else { error })
+    }
+}
+
+impl Sending<'_> {
+    async fn run(&mut self) -> Result<Value, StoreError> {
+        let (mut node, mut retries) = (self.route().await?, 0..MAX_RETRIES);
+        for _ in 0..MAX_TRIES {
+            node = match self.try_at(&node).await {
+                Ok(reply) => return Ok(reply),
+                Err(Failure::Redis(ref error)) if let Some((to, _)) = error.redirect_node() => {
+                    self.router.topology.meet_cluster()?;
+                    self.is_asking = error.code() == Some("ASK");
+                    if !self.is_asking {
+                        self.router.doubt();
+                    }
+                    let (name, port) = to.rsplit_once(':').unwrap_or_default();
+                    self.router.node_at(&host_beside(&node.host, name, port.parse().unwrap_or(0)))
+                }
+                Err(Failure::Redis(error)) => {
+                    self.may_have_landed |= error.code().is_none();
+                    self.router.doubt();
+                    if !needs_new_connection(&error) || retries.next().is_none() {
+                        return Err(explain(error));
+                    }
+                    self.router.read_again().await?;
+                    self.route().await?
+                }
+                Err(Failure::Unsent(error)) if error.is_eviction => return Err(error),
+                // Only another node can do better.
+                Err(Failure::Unsent(error)) => {
+                    self.router.doubt();
+                    if retries.next().is_none() || Instant::now() >= self.call.send_by() {
+                        return Err(error);
+                    }
+                    self.router.read_again().await?;
+                    Some(self.route().await?).filter(|next| next.host != node.host).ok_or(error)?
+                }
+            };
+        }
+        Err(StoreError::unavailable("Redis keeps redirecting the call").unapplied())
+    }
+
+    async fn route(&mut self) -> Result<Arc<Node>, StoreError> {
+        self.is_asking = false;
+        self.queued(self.router.node(self.command.key())).await
+    }
+
+    /// Takes room on a link, checks the server, sends, and waits for replicas if the call must.
+    async fn try_at(&mut self, node: &Node) -> Result<Value, Failure> {
+        let call = self.call;
+        let (link, room) =
+            self.queued(node.room(call.purpose, self.command.size()).map(Ok)).await?;
+        let session = self.queued(link.session()).await?;
+        let facts = self.facts(link, &session).await?;
+        facts.admit(call)?;
+        // It is opened first, so that a server without `WAIT` gets no claim.
+        let waiting = match node.waits_for_replicas(call, &facts) {
+            true => self.queued(node.replicas.waiting_session()).await?,
+            false => None,
+        };
+        let reply = self.exchange(link, &session).await?;
+        link.window.note_reply(&reply);
+        drop(room);
+
+        let Some(waiting) = waiting.filter(|_| reply == Value::Int(1)) else { return Ok(reply) };
+        self.may_have_landed = true;
+        let waited = self.exchange(&node.replicas, &waiting).await;
+        match &waited {
+            // The replica that did not answer may have just gone.
+            Err(Failure::Redis(error)) if error.kind() == ErrorKind::Client => {
+                let session = self.queued(link.session()).await?;
+                session.survey.forget();
+                if !node.waits_for_replicas(call, &self.facts(link, &session).await?) {
+                    return Ok(reply);
+                }
+            }
+            // The next connection finds out whether `WAIT` is still allowed.
+            Err(Failure::Redis(error)) if refuses_wait(error) => node.replicas.close(&waiting),
+            _ => {}
+        }
+        waited
+    }
+
+    async fn facts(&self, link: &Arc<Link>, session: &Arc<Session>) -> Result<Facts, Failure> {
+        if !self.call.needs_keeping() && !holds(self.call) {
+            return Ok(Facts::default());
+        }
+        let facts = session.survey.facts(&session.connection, Toward::Key(self.command.key()));
+        self.queued(self.router.watch(link, session, facts).map(Ok)).await?.map_err(Failure::Redis)
+    }
+
+    async fn exchange(
+        &mut self,
+        link: &Arc<Link>,
+        session: &Arc<Session>,
+    ) -> Result<Value, Failure> {
+        let reply = session.send(&self.command, self.is_asking, &mut self.may_have_landed);
+        self.router.watch(link, session, reply).await.map_err(Failure::Redis)
+    }
+
+    /// Refuses a call that is still waiting when it should have been sent.
+    async fn queued<T>(
+        &self,
+        wait: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let late = |_| StoreError::unavailable("Redis did not take the call in time");
+        let ready = timeout_at(self.call.send_by(), wait).await.map_err(late).flatten();
+        ready.map_err(StoreError::unapplied)
+    }
+}
