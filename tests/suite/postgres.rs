@@ -1,5 +1,8 @@
 //! A handler's writes commit with its response, or not at all.
 
+mod neighbours;
+mod overload;
+
 use std::time::Duration;
 
 use actix_web::{App, HttpResponse, Result, http::StatusCode, post, test, web};
@@ -132,11 +135,15 @@ async fn a_commit_without_a_reply_is_no_success_and_the_retry_finds_out() {
 #[ignore = "needs PostgreSQL: use tests/run"]
 async fn an_owner_that_lost_its_lease_cannot_commit() {
     let (postgres, pool, idempotency) = start(4).await;
-    let slow = serve(&idempotency.lease_seconds(1).max_run_seconds(0));
+    let slow = serve(&idempotency.lease_seconds(3600));
     let other = serve(&Idempotency::new(postgres.store(4).await));
     other.runs.open_gate();
     let take_over = async {
         slow.runs.reaches(1).await;
+        sqlx::query("UPDATE idempotent_records SET expires_at = now() + interval '1 minute'")
+            .execute(&pool)
+            .await
+            .unwrap();
         other.keyed("/credit/gated", "k").await.is("201");
         slow.runs.open_gate();
     };

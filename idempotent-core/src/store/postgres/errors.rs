@@ -2,8 +2,36 @@
 
 use crate::{Refusal, store::error::StoreError};
 
-pub(super) const READ_ONLY: &str = "25006";
+const READ_ONLY: &str = "25006";
 pub(super) const NOT_SERIALIZABLE: &str = "40001";
+
+/// How one of the store's own statements failed.
+#[derive(Clone)]
+pub(super) enum Failure {
+    /// It met a row of an open transaction, and changed nothing.
+    Locked,
+    /// Another connection, or another isolation level, may do.
+    Connection(StoreError),
+    Final(StoreError),
+}
+
+impl Failure {
+    pub fn of(error: sqlx::Error) -> Self {
+        if has_code(&error, "55P03") {
+            Self::Locked
+        } else if needs_new_connection(&error) || has_code(&error, NOT_SERIALIZABLE) {
+            Self::Connection(explain(error))
+        } else {
+            Self::Final(explain(error))
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self::Final(error)
+    }
+}
 
 pub(super) fn has_code(error: &sqlx::Error, code: &str) -> bool {
     error.as_database_error().and_then(|it| it.code()).is_some_and(|it| it == code)

@@ -1,15 +1,15 @@
 //! Records in PostgreSQL: one row each.
 
 pub(super) mod address;
-mod claims;
 mod errors;
 mod pools;
+mod queue;
 mod slice;
 mod sql;
 pub(crate) mod transaction;
 
 use std::{
-    fmt,
+    fmt, io,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -17,30 +17,30 @@ use std::{
     time::Duration,
 };
 
-use sqlx::{Connection, FromRow, PgConnection, PgPool};
+use sqlx::{Connection, FromRow, PgConnection, PgPool, Row};
 use tokio::time::Instant;
 
 use self::{
-    claims::Claims,
     errors::explain,
     pools::{Lane, Pools},
+    queue::{Queues, Statement},
     slice::Slice,
+    sql::Write,
     transaction::Transactions,
 };
 use super::{
-    Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, async_trait, within,
+    Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, async_trait, plain_calls,
+    within,
 };
-use crate::request::id::Scope;
+use crate::thread;
 
 /// Each time this many rows have been added, one batch of expired ones is deleted.
 const PURGE_EVERY: u32 = 256;
 const PURGE_BATCH: u32 = 4 * PURGE_EVERY;
+const PURGE_LIMIT: Duration = Duration::from_secs(600);
 
 /// The advisory lock that keeps two servers from migrating at once: "idempote" in ASCII.
 const MIGRATION_LOCK: i64 = 0x6964_656d_706f_7465;
-
-/// At a stricter level, a server that waited for the lock would not see what the first one made.
-const BEGIN_READ_COMMITTED: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
 /// Keeps records in PostgreSQL, where a handler's own writes can commit with its result.
 ///
@@ -51,8 +51,7 @@ const BEGIN_READ_COMMITTED: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 pub struct PostgresStore(Arc<Inner>);
 
 struct Inner {
-    pools: Arc<Pools>,
-    claims: Arc<Claims>,
+    queues: Arc<Queues>,
     transactions: Transactions,
     added: AtomicU32,
 }
@@ -65,9 +64,9 @@ impl PostgresStore {
 
     /// A store on the service's own pool. Call [`migrate`](Self::migrate) before its first use.
     pub fn new(pool: PgPool) -> Self {
-        let pools = Arc::new(Pools::new(pool));
-        let (claims, transactions) = (Claims::new(pools.clone()), Transactions::new(pools.clone()));
-        Self(Arc::new(Inner { pools, claims, transactions, added: AtomicU32::new(0) }))
+        let queues = Queues::new(Pools::new(pool));
+        let transactions = Transactions::new(queues.clone());
+        Self(Arc::new(Inner { queues, transactions, added: AtomicU32::new(0) }))
     }
 
     /// Applies the [`MIGRATIONS`](Self::MIGRATIONS) that are missing. Every server may call it
@@ -76,12 +75,12 @@ impl PostgresStore {
     /// # Errors
     /// If PostgreSQL cannot be reached or refuses the change.
     pub async fn migrate(&self) -> Result<(), sqlx::Error> {
-        migrate(&mut *self.0.pools.service.acquire().await?).await
+        migrate(&mut *self.0.queues.pools.service.acquire().await?).await
     }
 
     /// As [`migrate`](Self::migrate), on a connection that is no pool's.
     pub(super) async fn migrate_apart(&self) -> Result<(), StoreError> {
-        let pool = &self.0.pools.service;
+        let pool = &self.0.queues.pools.service;
         let connect =
             async { PgConnection::connect_with(&pool.connect_options()).await.map_err(explain) };
         let mut connection = within(pool.options().get_acquire_timeout(), connect).await?;
@@ -97,19 +96,22 @@ impl PostgresStore {
     /// # Errors
     /// If PostgreSQL cannot be reached.
     pub async fn purge(&self, limit: u32) -> Result<u64, sqlx::Error> {
-        let mut transaction = self.0.pools.service.begin_with(BEGIN_READ_COMMITTED).await?;
-        let done =
-            sqlx::query(sql::PURGE).bind(i64::from(limit)).execute(&mut *transaction).await?;
-        transaction.commit().await.map(|()| done.rows_affected())
+        self.purge_within(limit, PURGE_LIMIT).await.map_err(|it| io::Error::other(it).into())
     }
 
-    fn purge_if_due(&self, scope: &Arc<Scope>) {
-        if self.0.added.fetch_add(1, Relaxed).is_multiple_of(PURGE_EVERY) {
-            let (pools, scope) = (self.0.pools.clone(), scope.clone());
-            tokio::spawn(async move {
-                let query = || sqlx::query(sql::PURGE).bind(i64::from(PURGE_BATCH));
-                let limit = scope.long_timeout();
-                if let Err(error) = within(limit, pools.run(Lane::NewWork, &scope, query)).await {
+    async fn purge_within(&self, most: u32, limit: Duration) -> Result<u64, StoreError> {
+        let query = move || sqlx::query(sql::PURGE).bind(i64::from(most));
+        let rows = self.0.queues.query(Lane::NewWork, limit, query).await?;
+        rows.first().map_or(Ok(0), |row| row.try_get(0)).map(i64::cast_unsigned).map_err(explain)
+    }
+
+    fn purge_if_due(&self, limit: Duration) {
+        if self.0.added.fetch_add(1, Relaxed).is_multiple_of(PURGE_EVERY)
+            && let Ok(keeper) = thread::runtime()
+        {
+            let store = self.clone();
+            keeper.spawn(async move {
+                if let Err(error) = store.purge_within(PURGE_BATCH, limit.saturating_mul(5)).await {
                     tracing::warn!(error = error.to_string(), "could not purge expired records");
                 }
             });
@@ -118,7 +120,8 @@ impl PostgresStore {
 }
 
 async fn migrate(connection: &mut PgConnection) -> Result<(), sqlx::Error> {
-    let mut transaction = connection.begin_with(BEGIN_READ_COMMITTED).await?;
+    // At a stricter level, a server that waited for the lock would not see what the first one made.
+    let mut transaction = connection.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
     let lock = sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(MIGRATION_LOCK);
     lock.execute(&mut *transaction).await?;
     let exists = sqlx::query_scalar("SELECT to_regclass('idempotent_schema') IS NOT NULL");
@@ -135,71 +138,46 @@ async fn migrate(connection: &mut PgConnection) -> Result<(), sqlx::Error> {
 
 #[async_trait]
 impl Store for PostgresStore {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        let query = || sqlx::query(sql::GET).bind(id.name());
-        let done = self.0.pools.run(Lane::NewWork, id.scope(), query).await?;
-        let row = done.rows.first().map(FromRow::from_row).transpose().map_err(explain)?;
-        row.map(sql::stored).transpose()
-    }
+    plain_calls!();
 
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        let found = self.0.claims.insert(id, record, keep).await?;
-        if found.is_none() {
-            self.purge_if_due(id.scope());
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        let lane = if call.purpose.is_of_running_work() { Lane::Owners } else { Lane::NewWork };
+        let statement = Write::of(&call).map(Statement::Shared).unwrap_or_else(|| {
+            let name = call.id.name();
+            Statement::Alone(Box::new(move || sqlx::query(sql::GET).bind(&name)))
+        });
+        let rows = self.0.queues.run(lane, statement, call.terms.limit, call.send_by()).await?;
+        let reply = rows.first().map(|row| sql::reply(row)).transpose()?.unwrap_or_default();
+        if reply.changed && matches!(call.action, Action::Insert(..)) {
+            self.purge_if_due(call.terms.limit);
         }
-        Ok(found)
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        let lane =
-            if record.revision.token == expected.token { Lane::Owners } else { Lane::NewWork };
-        let query = || sql::fenced(sql::REPLACE, id, expected, record, keep);
-        Ok(self.0.pools.run(lane, id.scope(), query).await?.changed == 1)
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        let query = || {
-            sqlx::query(sql::DELETE)
-                .bind(id.name())
-                .bind(expected.map(|it| it.token.cast_signed()))
-                .bind(expected.map(|it| i64::from(it.sequence)))
-        };
-        Ok(self.0.pools.run(Lane::Owners, id.scope(), query).await?.changed == 1)
+        Ok(reply)
     }
 
     async fn ping(&self) -> Result<(), StoreError> {
         // It changes nothing, and still fails on a read-only server.
         let query = || sqlx::query("DELETE FROM idempotent_records WHERE false");
-        self.0.pools.run(Lane::NewWork, &Scope::new(""), query).await.map(drop)
+        self.0.queues.query(Lane::NewWork, Terms::DEFAULT.limit, query).await.map(drop)
     }
 
     fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
         listing.pages(Slice::FIRST, move |slice| async move {
             let ([from, before], start) = (slice.bounds(listing.prefix()), Instant::now());
-            let query = || {
+            let (prefix, head) = (listing.prefix().to_owned(), listing.head_bytes() as i32);
+            let is_finished = listing.caller.is_some();
+            let query = move || {
                 // A plan that was kept would suit only one width of slice.
                 let query = sqlx::query(sql::LIST).persistent(false).bind(&from).bind(&before);
-                let query = query.bind(listing.prefix()).bind(listing.head_bytes() as i32);
-                query.bind(listing.caller.is_some())
+                query.bind(&prefix).bind(head).bind(is_finished)
             };
-            let rows = self.0.pools.run(Lane::NewWork, &listing.scope, query).await?.rows;
+            let limit = listing.limit.saturating_mul(5);
+            let rows = self.0.queues.query(Lane::NewWork, limit, query).await?;
             let mut ids = Vec::new();
             for row in &rows {
-                let (name, head): (&str, &[u8]) = FromRow::from_row(row).map_err(explain)?;
+                let (name, head): (&str, &[u8]) = FromRow::from_row(&**row).map_err(explain)?;
                 ids.extend(listing.pick(name, head));
             }
-            Ok((ids, slice.next(rows.len(), start.elapsed(), listing.scope.timeout)))
+            Ok((ids, slice.next(rows.len(), start.elapsed(), listing.limit)))
         })
     }
 

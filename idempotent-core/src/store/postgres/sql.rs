@@ -6,13 +6,13 @@
 
 use std::time::Duration;
 
-use sqlx::{Postgres, postgres::PgArguments};
-
-use crate::{
-    record::{Record, Revision},
-    request::id::RecordId,
-    store::{error::StoreError, stored::Stored},
+use sqlx::{
+    Postgres, Row,
+    postgres::{PgArguments, PgRow},
 };
+
+use super::errors::explain;
+use crate::store::{Action, Call, Reply, Revision, StoreError, Stored};
 
 /// The expiry of the row `old`, with its lease row.
 macro_rules! expiry {
@@ -38,57 +38,96 @@ macro_rules! select_live {
     };
 }
 
-pub(super) const GET: &str = select_live!("$1");
-
-/// Reads before it writes, so that a replay takes no lock and leaves nothing in the log. For each
-/// name it gives the live row, nulls if it wrote, or no row if another claim got in between.
+/// The start of a statement that several writes share. It gives each name a row for [`reply`],
+/// or none if that write must be tried again.
 ///
-/// The order keeps two groups from a deadlock. The inner `SELECT`s hide the arrays' lengths from
-/// the planner, which then keeps its plan.
-pub(super) const CLAIM: &str = concat!(
-    "WITH wanted AS (
-         SELECT * FROM unnest((SELECT $1::text[]), (SELECT $2::int8[]), (SELECT $3::int8[]),
-             (SELECT $4::bytea[]), (SELECT $5::float8[])) AS w(name, token, sequence, record, keep)
-     ), seen AS (
+/// The inner `SELECT`s hide the arrays' lengths from the planner, which then keeps its plan. The
+/// time limit is for a row that cannot be skipped, such as one that is not committed yet.
+macro_rules! with_wanted {
+    () => {
+        "WITH wanted AS (
+             SELECT w.* FROM set_config('lock_timeout', '25ms', true), unnest(
+                 (SELECT $1::text[]), (SELECT $2::int8[]), (SELECT $3::int8[]),
+                 (SELECT $4::bytea[]), (SELECT $5::float8[]), (SELECT $6::int8[]), (SELECT $7::int8[])
+             ) AS w(name, token, sequence, record, keep, old_token, old_sequence))"
+    };
+}
+
+/// Writes the rows that `$from` gives, over any that are there.
+macro_rules! upsert {
+    ($from:literal) => {
+        concat!(
+            "INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at)
+             SELECT name, token, sequence, record, statement_timestamp() + make_interval(secs => keep)
+             FROM ", $from, " ON CONFLICT (name) DO UPDATE
+             SET token = excluded.token, sequence = excluded.sequence, record = excluded.record,
+                 expires_at = excluded.expires_at"
+        )
+    };
+}
+
+/// Makes `$change` to the `locked` rows: those that have the expected revision, and that no other
+/// transaction holds.
+macro_rules! fenced {
+    (covered) => {
+        concat!(
+            "SELECT FROM idempotent_records old WHERE name = wanted.name
+             AND (old_token IS NULL OR token = old_token AND sequence <= old_sequence)
+             AND (expires_at > statement_timestamp() OR ",
+            expiry!(),
+            " > statement_timestamp())"
+        )
+    };
+    ($change:expr) => {
+        concat!(
+            with_wanted!(),
+            ", locked AS MATERIALIZED (
+                 SELECT wanted.* FROM wanted, LATERAL (",
+            fenced!(covered),
+            " FOR UPDATE SKIP LOCKED) it
+             ), changed AS (",
+            $change,
+            " RETURNING name)
+             SELECT name, true, NULL::bytea, NULL::float8 FROM changed
+             UNION ALL SELECT name, false, NULL, NULL FROM wanted
+             WHERE name NOT IN (SELECT name FROM locked)
+             AND NOT EXISTS (",
+            fenced!(covered),
+            " OFFSET 0)"
+        )
+    };
+}
+
+pub(super) const GET: &str = concat!("SELECT $1, false, * FROM (", select_live!("$1"), ") live");
+
+/// Reads before it writes, so that a replay takes no lock and leaves nothing in the log. The order
+/// keeps two groups from a deadlock.
+const INSERT: &str = concat!(
+    with_wanted!(),
+    ", seen AS (
          SELECT wanted.*, live.record AS found, live.seconds FROM wanted LEFT JOIN LATERAL (",
     select_live!("wanted.name"),
     ") live ON true
-     ), written AS (
-         INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at)
-         SELECT name, token, sequence, record, statement_timestamp() + make_interval(secs => keep)
-         FROM seen WHERE found IS NULL ORDER BY name COLLATE \"C\"
-         ON CONFLICT (name) DO UPDATE
-         SET token = excluded.token, sequence = excluded.sequence, record = excluded.record,
-             expires_at = excluded.expires_at
-         WHERE old.expires_at <= statement_timestamp()
-         RETURNING name)
-     SELECT name, found, seconds FROM seen WHERE found IS NOT NULL
-     UNION ALL SELECT name, NULL, NULL FROM written"
+     ), written AS (",
+    upsert!("seen WHERE found IS NULL ORDER BY name COLLATE \"C\""),
+    " WHERE old.expires_at <= statement_timestamp() RETURNING name)
+     SELECT name, false, found, seconds FROM seen WHERE found IS NOT NULL
+     UNION ALL SELECT name, true, NULL, NULL FROM written"
 );
 
-pub(super) const REPLACE: &str = concat!(
-    "UPDATE idempotent_records old
-     SET token = $2, sequence = $3, record = $4,
-         expires_at = statement_timestamp() + make_interval(secs => $5)
-     WHERE name = $1 AND token = $6 AND sequence <= $7
-     AND (expires_at > statement_timestamp() OR ",
-    expiry!(),
-    " > statement_timestamp())"
-);
+/// An UPDATE would need a join, which a plan made for a small table does by reading all of it.
+const REPLACE: &str = fenced!(upsert!("locked"));
 
-pub(super) const DELETE: &str = concat!(
-    "DELETE FROM idempotent_records old
-     WHERE name = $1 AND ($2::bigint IS NULL OR token = $2 AND sequence <= $3) AND ",
-    expiry!(),
-    " > statement_timestamp()"
-);
+const DELETE: &str =
+    fenced!("DELETE FROM idempotent_records WHERE name = ANY(ARRAY(SELECT name FROM locked))");
 
 pub(super) const RENEW: &str =
     "INSERT INTO idempotent_records (name, token, sequence, record, expires_at)
     SELECT name || ':lease', token, sequence, '', statement_timestamp() + make_interval(secs => $4)
     FROM idempotent_records WHERE name = $1 AND token = $2 AND sequence <= $3
     ON CONFLICT (name) DO UPDATE
-    SET token = excluded.token, sequence = excluded.sequence, expires_at = excluded.expires_at";
+    SET token = excluded.token, sequence = excluded.sequence, expires_at = excluded.expires_at
+    RETURNING true";
 
 /// Gives the handler's role and search path, and changes to the store's.
 ///
@@ -109,10 +148,11 @@ pub(super) const SAVE: &str =
     RETURNING NOT xmax = '0', set_config('search_path', $9, true), set_config('role', $8, true)";
 
 pub(super) const PURGE: &str = concat!(
-    "DELETE FROM idempotent_records WHERE name = ANY(ARRAY(
+    "WITH purged AS (DELETE FROM idempotent_records WHERE name = ANY(ARRAY(
      SELECT name FROM idempotent_records old WHERE expires_at <= statement_timestamp() AND ",
     expiry!(),
-    " <= statement_timestamp() ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))"
+    " <= statement_timestamp() ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+     RETURNING true) SELECT count(*) FROM purged"
 );
 
 /// The start of each record in a slice of names that is finished, or is not. A longer name is a
@@ -123,24 +163,67 @@ pub(super) const LIST: &str = "SELECT name, substring(record FOR $4) FROM idempo
 
 pub(super) type Query = sqlx::query::Query<'static, Postgres, PgArguments>;
 
-/// Binds the seven parameters that a fenced write starts with.
-pub(super) fn fenced(
-    sql: &'static str,
-    id: &RecordId,
-    expected: Revision,
-    record: &Record,
-    keep: Duration,
-) -> Query {
-    sqlx::query(sql)
-        .bind(id.name())
-        .bind(record.revision.token.cast_signed())
-        .bind(i64::from(record.revision.sequence))
-        .bind(record.to_bytes())
-        .bind(keep.as_secs_f64())
-        .bind(expected.token.cast_signed())
-        .bind(i64::from(expected.sequence))
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Verb {
+    Insert,
+    Replace,
+    Delete,
 }
 
-pub(super) fn stored((bytes, seconds): (Vec<u8>, f64)) -> Result<Stored, StoreError> {
-    Stored::decode(bytes, Duration::try_from_secs_f64(seconds).map_err(StoreError::unreadable)?)
+/// One call's part in a shared statement.
+pub(super) struct Write {
+    pub verb: Verb,
+    pub name: String,
+    pub record: Vec<u8>,
+    revision: Option<Revision>,
+    keep: f64,
+    expected: Option<Revision>,
+}
+
+impl Write {
+    pub fn of(call: &Call<'_>) -> Option<Self> {
+        let (verb, expected) = match call.action {
+            Action::Get => return None,
+            Action::Insert(..) => (Verb::Insert, None),
+            Action::Replace(expected, ..) => (Verb::Replace, Some(expected)),
+            Action::Delete(expected) => (Verb::Delete, expected),
+        };
+        let new = call.action.record();
+        let (record, keep) =
+            new.map(|it| (it.0.to_bytes(), it.1.as_secs_f64())).unwrap_or_default();
+        let revision = new.map(|(record, _)| record.revision);
+        Some(Self { verb, name: call.id.name(), record, revision, keep, expected })
+    }
+}
+
+/// One statement for the first write to each name.
+pub(super) fn shared<'a>(verb: Verb, writes: impl Iterator<Item = &'a Write>) -> Query {
+    let mut writes = Vec::from_iter(writes);
+    writes.sort_by_key(|write| &write.name);
+    writes.dedup_by_key(|write| &write.name);
+    let all = || writes.iter();
+    let token = |it: Option<Revision>| it.map(|it| it.token.cast_signed());
+    let sequence = |it: Option<Revision>| it.map(|it| i64::from(it.sequence));
+    sqlx::query([INSERT, REPLACE, DELETE][verb as usize])
+        .bind(Vec::from_iter(all().map(|it| it.name.as_str())))
+        .bind(Vec::from_iter(all().map(|it| token(it.revision))))
+        .bind(Vec::from_iter(all().map(|it| sequence(it.revision))))
+        .bind(Vec::from_iter(all().map(|it| it.record.as_slice())))
+        .bind(Vec::from_iter(all().map(|it| it.keep)))
+        .bind(Vec::from_iter(all().map(|it| token(it.expected))))
+        .bind(Vec::from_iter(all().map(|it| sequence(it.expected))))
+}
+
+pub(super) fn has_record(row: &PgRow) -> bool {
+    matches!(row.try_get::<Option<&[u8]>, _>(2), Ok(Some(_)))
+}
+
+/// Reads a name's row: whether it changed, and else the live record with its seconds left.
+pub(super) fn reply(row: &PgRow) -> Result<Reply, StoreError> {
+    if !has_record(row) {
+        return row.try_get::<bool, _>(1).map(Reply::from).map_err(explain);
+    }
+    let left = Duration::try_from_secs_f64(row.try_get(3).map_err(explain)?);
+    let bytes: Vec<u8> = row.try_get(2).map_err(explain)?;
+    Ok(Some(Stored::decode(bytes, left.map_err(StoreError::unreadable)?)?).into())
 }
