@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
 };
 
@@ -58,6 +58,25 @@ impl Memcached {
 
     pub fn url(&self) -> String {
         format!("memcached://127.0.0.1:{}", self.port)
+    }
+
+    /// Adds items of about this size until it takes no more.
+    pub async fn fill_with(&self, bytes: usize) {
+        let stream = TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        let (mut stream, value) = (BufReader::new(stream), "x".repeat(bytes));
+        for round in 0.. {
+            let add =
+                |n, reply| format!("add {bytes}-{round}-{n} 0 0 {bytes}{reply}\r\n{value}\r\n");
+            let many = String::from_iter((1..50_000 / (bytes + 50)).map(|n| add(n, " noreply")));
+            let mut reply = String::new();
+            // It may hang up on an item that it has no room for.
+            let _ = stream.write_all((many + &add(0, "")).as_bytes()).await;
+            let _ = stream.read_line(&mut reply).await;
+            if reply != "STORED\r\n" {
+                return;
+            }
+        }
     }
 
     pub async fn ask(&self, line: &str) -> String {

@@ -33,6 +33,7 @@ struct Faults {
     connections: AtomicUsize,
     cut: Notify,
     hold_back: Mutex<Option<Vec<u8>>>,
+    hold_back_all: Mutex<Option<&'static [u8]>>,
     deliver: Notify,
     cut_after: Mutex<Option<&'static [u8]>>,
     sent: Mutex<Option<Vec<Vec<u8>>>>,
@@ -113,6 +114,11 @@ impl Proxy {
         *self.faults.hold_back.lock() = Some(bytes.into());
     }
 
+    /// As [`hold_back`](Self::hold_back), for every such request from now on.
+    pub fn hold_back_all(&self, text: &'static [u8]) {
+        *self.faults.hold_back_all.lock() = Some(text);
+    }
+
     pub fn deliver_held_back(&self) {
         self.faults.deliver.notify_waiters();
     }
@@ -185,7 +191,8 @@ async fn pump(
     while let length @ 1.. = from.read(&mut buffer).await? {
         let bytes = &buffer[..length];
         let has = |text: &[u8]| is_request && bytes.windows(text.len()).any(|it| it == text);
-        if faults.hold_back.lock().take_if(|text| has(text)).is_some() {
+        let holds_all = faults.hold_back_all.lock().is_some_and(has);
+        if holds_all || faults.hold_back.lock().take_if(|text| has(text)).is_some() {
             faults.deliver.notified().await;
         }
         while faults.stalled.load(SeqCst) {
