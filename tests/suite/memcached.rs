@@ -236,19 +236,19 @@ async fn a_response_that_a_full_server_has_no_room_for_is_unavailable_and_never_
 async fn work_keeps_its_lease_on_a_server_with_no_room_at_all_and_is_saved_once_there_is() {
     let server = Memcached::with(&["-M", "-m", "2"]).await;
     let (engine, other) = (Engine::new(store(&server)), Engine::new(store(&server)));
+    let lookup = Lookup::new("job", guid(0));
+    let state = async || other.status(&lookup).await.unwrap().unwrap().state;
     let work = async |_| {
         for bytes in (0..400).step_by(20) {
             server.fill_with(bytes).await;
         }
+        pause(5000).await;
         Ok::<_, ()>(0)
     };
     let job = Job::new("job", guid(0)).lease(Duration::from_secs(2));
     assert_eq!(summary(&engine.run(job, work).await), "ran");
-    all_are("store-unavailable", &other, 1..2).await;
-    pause(5000).await;
-    let lookup = Lookup::new("job", guid(0));
-    let state = async || other.status(&lookup).await.unwrap().unwrap().state;
     assert_eq!(state().await, KeyState::Running);
+    all_are("store-unavailable", &other, 1..2).await;
     for bytes in (0..400).step_by(20) {
         server.ask(&format!("delete {bytes}-0-1\r\ndelete {bytes}-0-2")).await;
     }
