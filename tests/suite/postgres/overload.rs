@@ -1,4 +1,6 @@
 //! More work at once than PostgreSQL can take in time. `BURST_JOBS` sets how much.
+//!
+//! The runtime has several threads, or the jobs would starve the proxy.
 
 use std::{cell::Cell, time::Duration};
 
@@ -50,7 +52,7 @@ async fn all_are_saved(postgres: &Postgres, engine: &Engine, outcomes: &[&str]) 
     each_runs_once(engine, &Engine::new(postgres.store(2).await), 100..130).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: use tests/run"]
 async fn a_burst_is_saved_or_refused_and_costs_no_connection() {
     let (postgres, proxy, engine) = start().await;
@@ -64,7 +66,7 @@ async fn a_burst_is_saved_or_refused_and_costs_no_connection() {
     assert!(proxy.connections() <= CONNECTIONS, "{} connections", proxy.connections());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: use tests/run"]
 async fn work_that_ends_during_an_outage_is_saved_after_it() {
     let (postgres, proxy, engine) = start().await;
