@@ -1,9 +1,15 @@
-//! Large bodies that no extractor has read.
+//! Bodies that are large, or slow to arrive.
 
 use actix_web::{Result, post, web};
 use futures::TryStreamExt;
 use idempotent_actix::idempotent;
-use idempotent_tests::{app::Server, ledger::Ledger, process::Service, until};
+use idempotent_tests::{
+    app::Server,
+    client::{Client, Raw},
+    ledger::Ledger,
+    process::Service,
+    until,
+};
 use sha2::{Digest, Sha256};
 
 use crate::LEDGER_SERVICE;
@@ -53,6 +59,78 @@ async fn a_large_upload_reaches_its_handler_whole_and_is_compared_as_a_small_one
             let changed = body.replacen("xx", "xy", 1);
             call().body(&kind, changed).send().await.is("422 request-mismatch");
         }
+    }
+}
+
+/// Sends all of each body but its last byte, a piece of each in turn. Its key is its place.
+async fn stall(client: &Client, path: &str, bodies: &[String]) -> Vec<Raw> {
+    let (size, mut clients) = (bodies[0].len(), Vec::new());
+    let headers = format!(
+        "Content-Type: application/json\r\nContent-Length: {size}\r\nConnection: close\r\n"
+    );
+    for key in 0..bodies.len() {
+        clients.push(client.raw(path, &key.to_string(), &headers).await.unwrap());
+    }
+    for start in (0..size - 1).step_by(25_000) {
+        for (client, body) in clients.iter_mut().zip(bodies) {
+            client.write(&body[start..(size - 1).min(start + 25_000)]).await;
+        }
+        idempotent_tests::pause(10).await;
+    }
+    clients
+}
+
+/// JSON objects of one length, no two of which are alike anywhere.
+fn objects(count: usize, size: usize) -> Vec<String> {
+    let text = |at| String::from_iter((0..size / 16).map(|it| format!("{at:08}{it:08}")));
+    (0..count).map(|at| format!(r#"{{"a":"{}","b":1}}"#, text(at))).collect()
+}
+
+#[tokio::test]
+async fn uploads_that_stall_together_each_keep_their_own_body_and_fingerprint() {
+    #[post("/buffered")]
+    #[idempotent]
+    async fn buffered(body: web::Bytes) -> String {
+        hex::encode(Sha256::digest(body))
+    }
+    // More than the process keeps in memory, and on either side of where normalising moves.
+    for bodies in [objects(200, 60 << 10), objects(60, 200 << 10)] {
+        let server = Server::in_memory(|app| _ = app.service((upload, buffered)));
+        for path in ["/upload", "/buffered"] {
+            let clients = stall(&server, path, &bodies).await;
+            for (key, (mut client, body)) in clients.into_iter().zip(&bodies).enumerate() {
+                client.write("}").await;
+                let hash = hex::encode(Sha256::digest(body));
+                assert!(client.read_to_end().await.ends_with(&hash), "{path} {key}");
+                let retry = server.post(path).key(&key.to_string()).json(format!(" {body}"));
+                assert_eq!(retry.send().await.is("200 replay").text(), hash);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn uploads_that_stall_need_no_disk() {
+    let (parent, ledger) = (tempfile::tempdir().unwrap(), Ledger::new(LEDGER_SERVICE));
+    let folder = parent.path().join("missing");
+    let settings = [("STORE_URL", "memory:"), ("TMPDIR", folder.to_str().unwrap())];
+    let service = ledger.service_with(&settings).await;
+    for mut client in stall(&service.client, "/hold/0", &objects(60, 200 << 10)).await {
+        client.write("}").await;
+        assert_eq!(&client.read_to_end().await[9..12], "201");
+    }
+}
+
+#[tokio::test]
+async fn uploads_do_not_take_a_file_descriptor_each() {
+    let ledger = tempfile::NamedTempFile::new().unwrap();
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", "ulimit -n 180; exec \"$0\"", LEDGER_SERVICE]);
+    command.env("STORE_URL", "memory:").env("LEDGER", ledger.path());
+    let service = Service::of(&mut command).await;
+    for mut client in stall(&service.client, "/hold/0", &objects(100, 400 << 10)).await {
+        client.write("}").await;
+        assert_eq!(&client.read_to_end().await[9..12], "201");
     }
 }
 

@@ -7,7 +7,6 @@ use crate::header::KEY_HEADERS;
 
 static DEFAULT_KEY_HEADERS: [HeaderName; 3] = KEY_HEADERS;
 
-#[inline]
 pub(crate) fn from_headers(
     request: &HttpRequest,
     only: Option<&str>,

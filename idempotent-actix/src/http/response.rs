@@ -23,7 +23,7 @@ pub(crate) async fn collect(response: HttpResponse, keeping: Keeping) -> (HttpRe
     let (body, whole) = match (body.size(), body.try_into_bytes()) {
         (BodySize::None, Ok(_)) => (BoxBody::new(actix_web::body::None::new()), Some(Bytes::new())),
         (_, Ok(bytes)) => (BoxBody::new(bytes.clone()), Some(bytes)),
-        (_, Err(stream)) => Box::pin(collect_stream(stream, keeping)).await,
+        (_, Err(stream)) => collect_stream(stream, keeping).await,
     };
     let headers = || {
         let kept = head.headers().iter().filter(|(name, _)| is_kept(name, keeping));
@@ -91,7 +91,6 @@ async fn collect_stream(mut body: BoxBody, keeping: Keeping) -> (BoxBody, Option
     (body, None)
 }
 
-#[inline]
 pub(crate) fn replay(mut stored: Response) -> Result<HttpResponse, Refusal> {
     let body = stored.take_body()?;
     let build = || {
@@ -114,7 +113,6 @@ pub(crate) fn replay(mut stored: Response) -> Result<HttpResponse, Refusal> {
     })
 }
 
-#[inline]
 pub(crate) fn mark_replayed(mut response: HttpResponse) -> HttpResponse {
     response.headers_mut().insert(IDEMPOTENT_REPLAYED, const { HeaderValue::from_static("true") });
     response

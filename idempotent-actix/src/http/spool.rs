@@ -1,88 +1,125 @@
-//! Keeps a body that was read ahead of its handler: in memory if it is small, or else in a
-//! temporary file that has no name, and so is gone as soon as it is closed.
+//! Keeps a body until all of it has arrived: in memory, or else in a temporary file that has no
+//! name. A worker's uploads share one file, so that they cannot use up the file descriptors.
 
 use std::{
+    cell::RefCell,
     fs::File,
-    io::{self, Read, Seek, Write},
+    io::{self, Read, Seek, SeekFrom, Write},
+    sync::{Arc, Weak},
 };
 
 use actix_web::{
     dev::Payload,
-    error::PayloadError,
-    web::{Bytes, BytesMut},
+    web::{Buf, Bytes, BytesMut},
 };
-use futures::{TryStreamExt, stream};
-use tokio::task::spawn_blocking;
-use tokio_util::io::ReaderStream;
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-const IN_MEMORY_BYTES: usize = 256 << 10;
+const BLOCK_BYTES: usize = 64 << 10;
 
-/// Once there is a file, it is written and read in pieces of this size.
-const PIECE_BYTES: usize = 64 << 10;
+/// The bytes that the process keeps in memory for uploads that wait for their clients.
+static WAITING_ROOM: Semaphore = Semaphore::const_new(8 << 20);
 
+thread_local!(static DISK: RefCell<Weak<Mutex<Disk>>> = RefCell::default());
+
+/// The body is its blocks, and then its tail.
 #[derive(Default)]
 pub(crate) struct Spool {
-    buffer: BytesMut,
-    file: Option<File>,
-    pub len: usize,
-}
-
-fn private_file() -> io::Result<File> {
-    let file = tempfile::tempfile()?;
-    #[cfg(unix)]
-    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-    Ok(file)
+    blocks: Vec<Block>,
+    pub tail: BytesMut,
+    room: Option<SemaphorePermit<'static>>,
 }
 
 impl Spool {
-    pub async fn push(&mut self, chunk: &[u8]) -> io::Result<()> {
-        self.buffer.extend_from_slice(chunk);
-        self.len += chunk.len();
-        let most = if self.file.is_some() { PIECE_BYTES } else { IN_MEMORY_BYTES };
-        if self.buffer.len() > most { self.write_out().await } else { Ok(()) }
-    }
-
-    /// Call it after the last chunk.
-    pub async fn close(&mut self) -> io::Result<()> {
-        if self.file.is_some() { self.write_out().await } else { Ok(()) }
-    }
-
-    async fn write_out(&mut self) -> io::Result<()> {
-        let (file, bytes) = (self.file.take(), std::mem::take(&mut self.buffer));
-        let write = move || {
-            let mut file = file.map_or_else(private_file, Ok)?;
-            file.write_all(&bytes).map(|()| file)
-        };
-        self.file = Some(spawn_blocking(write).await??);
-        Ok(())
-    }
-
-    /// Shows the whole body. It blocks if there is a file.
-    pub fn read(&mut self, mut take: impl FnMut(&Bytes)) -> io::Result<()> {
-        let Some(file) = &mut self.file else {
-            take(&self.buffer.clone().freeze());
-            return Ok(());
-        };
-        file.rewind()?;
-        loop {
-            let mut piece = Vec::with_capacity(PIECE_BYTES);
-            if Read::by_ref(file).take(PIECE_BYTES as u64).read_to_end(&mut piece)? == 0 {
-                return Ok(());
-            }
-            take(&piece.into());
+    /// Call it before waiting for the client. With no room and no disk, the tail stays as it is.
+    pub fn wait(&mut self) {
+        self.room = None;
+        self.room = WAITING_ROOM.try_acquire_many(self.tail.len() as u32).ok();
+        if self.room.is_none() {
+            _ = self.write_out();
         }
     }
 
-    pub fn into_payload(self) -> io::Result<Payload> {
-        Ok(match self.file {
-            None if self.len == 0 => Payload::None,
-            None => Payload::Stream { payload: Box::pin(stream::iter([Ok(self.buffer.freeze())])) },
-            Some(mut file) => {
-                file.rewind()?;
-                let pieces =
-                    ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE_BYTES);
-                Payload::Stream { payload: Box::pin(pieces.map_err(PayloadError::Io)) }
+    /// Writes on the worker, because a queue for another thread would keep the bytes in memory.
+    pub fn write_out(&mut self) -> io::Result<()> {
+        while !self.tail.is_empty() {
+            match self.blocks.last_mut().filter(|block| block.len < BLOCK_BYTES) {
+                Some(block) => self.tail.advance(block.append(&self.tail)?),
+                None => self.blocks.push(Block::new()?),
             }
-        })
+        }
+        (self.tail, self.room) = (BytesMut::new(), None);
+        Ok(())
     }
+
+    /// Shows the whole body. It blocks if some of it is in the file.
+    pub fn read(&self, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+        self.blocks.iter().try_for_each(|block| block.read().map(|bytes| take(&bytes)))?;
+        take(&self.tail);
+        Ok(())
+    }
+
+    pub fn into_payload(self) -> Payload {
+        let blocks = stream::iter(self.blocks).then(async |block| {
+            Ok(tokio::task::spawn_blocking(move || block.read())
+                .await
+                .map_err(io::Error::from)??)
+        });
+        let tail = (!self.tail.is_empty()).then(|| Ok(self.tail.into()));
+        Payload::Stream { payload: blocks.chain(stream::iter(tail)).boxed_local() }
+    }
+}
+
+/// The shared file. It is closed, and so gone, with its last block.
+struct Disk {
+    file: File,
+    end: u64,
+    free: Vec<u64>,
+}
+
+struct Block {
+    disk: Arc<Mutex<Disk>>,
+    start: u64,
+    len: usize,
+}
+
+impl Block {
+    fn new() -> io::Result<Self> {
+        let disk = DISK.with_borrow(Weak::upgrade).map_or_else(open_disk, Ok)?;
+        let Disk { end, free, .. } = &mut *disk.lock();
+        let start = free.pop().unwrap_or(*end);
+        *end = (*end).max(start + BLOCK_BYTES as u64);
+        Ok(Self { disk: disk.clone(), start, len: 0 })
+    }
+
+    /// Returns how many of the bytes it had room for.
+    fn append(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (file, count) = (&mut self.disk.lock().file, bytes.len().min(BLOCK_BYTES - self.len));
+        file.seek(SeekFrom::Start(self.start + self.len as u64))?;
+        file.write_all(&bytes[..count])?;
+        self.len += count;
+        Ok(count)
+    }
+
+    fn read(&self) -> io::Result<Bytes> {
+        let (file, mut bytes) = (&mut self.disk.lock().file, vec![0; self.len]);
+        file.seek(SeekFrom::Start(self.start))?;
+        file.read_exact(&mut bytes).map(|()| bytes.into())
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.disk.lock().free.push(self.start);
+    }
+}
+
+fn open_disk() -> io::Result<Arc<Mutex<Disk>>> {
+    let file = tempfile::tempfile()?;
+    #[cfg(unix)]
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+    let disk = Arc::new(Mutex::new(Disk { file, end: 0, free: Vec::new() }));
+    DISK.set(Arc::downgrade(&disk));
+    Ok(disk)
 }

@@ -6,7 +6,7 @@ use std::{
     io,
     pin::Pin,
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use actix_web::{
@@ -22,6 +22,9 @@ use tokio::sync::Semaphore;
 
 use super::{refusal::Stop, spool::Spool};
 
+/// No more than this of a body that no extractor reads is kept in memory.
+const UNREAD_BYTES_IN_MEMORY: usize = 256 << 10;
+
 /// A larger JSON or form body is put in order on another thread, so that its worker goes on.
 const INLINE_BYTES: usize = 64 << 10;
 
@@ -29,12 +32,16 @@ const INLINE_BYTES: usize = 64 << 10;
 const LARGE_BYTES_AT_ONCE: usize = 8 << 20;
 static LARGE_BODIES: Semaphore = Semaphore::const_new(LARGE_BYTES_AT_ONCE);
 
+type Chunk = Result<Bytes, PayloadError>;
+
 #[derive(Clone)]
 pub(crate) struct Tap(Rc<RefCell<State>>);
 
 struct State {
     source: Payload,
     hasher: Option<BodyHasher>,
+    /// What the extractors have read, if the hasher would only hold it in memory.
+    seen: Spool,
     read: usize,
     broken: bool,
 }
@@ -42,46 +49,40 @@ struct State {
 /// A body that has arrived in full.
 pub(crate) enum Body {
     Hashed(BodyHasher),
-    Large(Box<LargeBody>),
+    Large(LargeBody),
 }
 
 pub(crate) struct LargeBody {
     tap: Tap,
     hasher: BodyHasher,
-    /// What the hasher has yet to see, and then the handler.
+    /// The hasher has yet to see this, and then `unread`, which is for the handler too.
+    seen: Spool,
     unread: Spool,
 }
 
 impl Tap {
     /// Puts a tap in the payload's place.
-    #[inline]
     pub fn install(request: &HttpRequest, payload: &mut Payload) -> Self {
         let header = |name| request.headers().get(name).map(|value| value.as_bytes());
         let tap = Self(Rc::new(RefCell::new(State {
             source: payload.take(),
             hasher: Some(BodyHasher::new(header(CONTENT_TYPE), header(CONTENT_ENCODING))),
+            seen: Spool::default(),
             read: 0,
             broken: false,
         })));
-        if !tap.is_at_end() {
-            *payload = Payload::Stream { payload: Box::pin(tap.clone()) };
+        if !matches!(tap.0.borrow().source, Payload::None) {
+            *payload = Payload::Stream { payload: tap.clone().boxed_local() };
         }
         tap
-    }
-
-    #[inline]
-    fn is_at_end(&self) -> bool {
-        matches!(self.0.borrow().source, Payload::None)
     }
 
     /// Reads the rest of the body, and keeps at most `limit` bytes of it for the handler.
     pub async fn finish(self, request: &HttpRequest, limit: usize) -> Result<Body, Stop> {
         let broken = || Stop::Failed(PayloadError::Incomplete(None).into());
         let mut hasher = self.0.borrow_mut().hasher.take().ok_or_else(broken)?;
-        let mut unread = None;
-        if !self.is_at_end() {
-            unread = Some(Box::pin(self.read_ahead(request, limit, &mut hasher)).await?);
-        }
+        let seen = std::mem::take(&mut self.0.borrow_mut().seen);
+        let unread = self.read_ahead(request, limit, &mut hasher).await?;
         let State { read, broken: is_broken, .. } = *self.0.borrow();
         // An extractor such as `Option<Json<_>>` may have swallowed the error.
         if is_broken {
@@ -93,16 +94,13 @@ impl Tap {
                  or declare a `fingerprint`",
             )));
         }
-        if hasher.held_bytes().is_some() && read > INLINE_BYTES {
-            let unread = unread.unwrap_or_default();
-            return Ok(Body::Large(Box::new(LargeBody { tap: self, hasher, unread })));
-        }
-        if let Some(mut unread) = unread {
-            if hasher.held_bytes().is_some() {
-                unread.read(|piece| hasher.update(piece)).map_err(no_room)?;
+        if hasher.holds(0) {
+            if read > INLINE_BYTES {
+                return Ok(Body::Large(LargeBody { tap: self, hasher, seen, unread }));
             }
-            self.hand_on(unread)?;
+            show([&seen, &unread], &mut hasher)?;
         }
+        self.hand_on(unread);
         Ok(Body::Hashed(hasher))
     }
 
@@ -117,28 +115,36 @@ impl Tap {
             let detail = format!("The body is larger than {limit} bytes. Send a smaller one.");
             Stop::from(Refusal::explained(RefusalCode::RequestTooLarge, detail))
         };
-        if declared_length(request).saturating_sub(self.0.borrow().read) > limit {
+        let (mut spool, start) = (Spool::default(), self.0.borrow().read);
+        if matches!(self.0.borrow().source, Payload::None) {
+            return Ok(spool);
+        }
+        if declared_length(request).saturating_sub(start) > limit {
             return Err(too_large());
         }
-        let mut spool = Spool::default();
-        while let Some(chunk) = poll_fn(|cx| self.0.borrow_mut().poll_source(cx)).await {
+        while let Some(chunk) = poll_fn(|cx| self.0.borrow_mut().poll(cx, Some(&mut spool))).await {
             let chunk = chunk.map_err(|error| Stop::Failed(error.into()))?;
-            if chunk.len() > limit - spool.len {
+            if self.0.borrow().read - start > limit {
                 return Err(too_large());
             }
-            if hasher.held_bytes().is_none() {
+            if !hasher.holds(0) {
                 hasher.update(&chunk);
             }
-            spool.push(&chunk).await.map_err(no_room)?;
+            spool.tail.extend_from_slice(&chunk);
+            if spool.tail.len() > UNREAD_BYTES_IN_MEMORY {
+                spool.write_out().map_err(no_room)?;
+            }
         }
-        spool.close().await.map_err(no_room)?;
         Ok(spool)
     }
 
-    fn hand_on(&self, unread: Spool) -> Result<(), Refusal> {
-        self.0.borrow_mut().source = unread.into_payload().map_err(no_room)?;
-        Ok(())
+    fn hand_on(&self, unread: Spool) {
+        self.0.borrow_mut().source = unread.into_payload();
     }
+}
+
+fn show(spools: [&Spool; 2], hasher: &mut BodyHasher) -> Result<(), Refusal> {
+    spools.iter().try_for_each(|spool| spool.read(|piece| hasher.update(piece))).map_err(no_room)
 }
 
 impl LargeBody {
@@ -147,16 +153,17 @@ impl LargeBody {
         self,
         reduce: impl FnOnce(BodyHasher) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let Self { tap, mut hasher, mut unread } = self;
+        let Self { tap, mut hasher, seen, unread } = self;
         let bytes = tap.0.borrow().read.min(LARGE_BYTES_AT_ONCE);
         let room = LARGE_BODIES.acquire_many(bytes as u32).await;
         let work = tokio::task::spawn_blocking(move || {
             let _room = room;
-            unread.read(|piece| hasher.update(piece)).map_err(no_room)?;
+            show([&seen, &unread], &mut hasher)?;
             Ok::<_, Refusal>((reduce(hasher)?, unread))
         });
         let (reduced, unread) = work.await.map_err(|error| no_room(error.into()))??;
-        tap.hand_on(unread).map(|()| reduced)
+        tap.hand_on(unread);
+        Ok(reduced)
     }
 }
 
@@ -171,26 +178,38 @@ fn declared_length(request: &HttpRequest) -> usize {
 }
 
 impl State {
-    #[inline]
-    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, PayloadError>>> {
-        let item = ready!(self.source.poll_next_unpin(cx));
-        if let Some(Ok(chunk)) = &item {
-            self.read = self.read.saturating_add(chunk.len());
-            if let Some(hasher) = &mut self.hasher {
-                hasher.update(chunk);
+    /// `unread` is the spool that is being filled, once the extractors are done.
+    fn poll(&mut self, cx: &mut Context<'_>, unread: Option<&mut Spool>) -> Poll<Option<Chunk>> {
+        let item = self.source.poll_next_unpin(cx);
+        match &item {
+            Poll::Pending => unread.unwrap_or(&mut self.seen).wait(),
+            Poll::Ready(Some(Ok(chunk))) => {
+                self.read = self.read.saturating_add(chunk.len());
+                match &mut self.hasher {
+                    Some(hasher) if hasher.holds(self.read) => {
+                        self.seen.tail.extend_from_slice(chunk)
+                    }
+                    Some(hasher) => {
+                        let seen = std::mem::take(&mut self.seen);
+                        self.broken |= seen.read(|piece| hasher.update(piece)).is_err();
+                        hasher.update(chunk);
+                    }
+                    None => {}
+                }
             }
-        } else {
-            self.broken |= item.is_some();
-            self.source = Payload::None;
+            Poll::Ready(end) => {
+                self.broken |= end.is_some();
+                self.source = Payload::None;
+            }
         }
-        Poll::Ready(item)
+        item
     }
 }
 
 impl Stream for Tap {
-    type Item = Result<Bytes, PayloadError>;
+    type Item = Chunk;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.borrow_mut().poll_source(cx)
+        self.0.borrow_mut().poll(cx, None)
     }
 }

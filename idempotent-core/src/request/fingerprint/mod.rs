@@ -9,8 +9,6 @@ mod multipart;
 #[cfg(test)]
 mod tests;
 
-use bytes::{Bytes, BytesMut};
-
 use self::{
     canonical::{Canonical, IsKey},
     multipart::Multipart,
@@ -30,51 +28,24 @@ pub struct Fingerprint(pub(crate) Vec<u8>);
 pub struct BodyHasher(Body);
 
 enum Body {
-    Json(Buffer),
-    Form(Buffer),
+    Json(Vec<u8>),
+    Form(Vec<u8>),
     Multipart(Box<Multipart>),
     Raw(Option<Box<blake3::Hasher>>),
 }
 
-/// Most bodies arrive in one chunk, which is kept without a copy.
-#[derive(Default)]
-struct Buffer {
-    first: Bytes,
-    joined: BytesMut,
-}
-
-impl Buffer {
-    #[inline]
-    fn push(&mut self, chunk: &Bytes) {
-        if self.bytes().is_empty() {
-            self.first = chunk.clone();
-        } else {
-            self.joined.extend_from_slice(&std::mem::take(&mut self.first));
-            self.joined.extend_from_slice(chunk);
-        }
-    }
-
-    #[inline]
-    fn bytes(&self) -> &[u8] {
-        if self.joined.is_empty() { &self.first } else { &self.joined }
-    }
-}
-
 impl BodyHasher {
     /// Starts on a body with these `Content-Type` and `Content-Encoding` headers.
-    #[inline]
     pub fn new(content_type: Option<&[u8]>, content_encoding: Option<&[u8]>) -> Self {
         if content_encoding.is_some_and(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
             return Self(Body::Raw(None));
         }
         if content_type == Some(b"application/json") {
-            return Self(Body::Json(Buffer::default()));
+            return Self(Body::Json(Vec::new()));
         }
         Self(match content_type.and_then(media_type) {
-            Some(media) if is_json(&media) => Body::Json(Buffer::default()),
-            Some(media) if media.subtype() == mime::WWW_FORM_URLENCODED => {
-                Body::Form(Buffer::default())
-            }
+            Some(media) if is_json(&media) => Body::Json(Vec::new()),
+            Some(media) if media.subtype() == mime::WWW_FORM_URLENCODED => Body::Form(Vec::new()),
             Some(media) if media.type_() == mime::MULTIPART => {
                 media.get_param(mime::BOUNDARY).map_or(Body::Raw(None), |boundary| {
                     let is_form = media.subtype() == mime::FORM_DATA;
@@ -85,28 +56,23 @@ impl BodyHasher {
         })
     }
 
-    /// How many bytes it holds, if this kind of body is held until it is complete.
-    #[inline]
-    pub fn held_bytes(&self) -> Option<usize> {
-        match &self.0 {
-            Body::Json(buffer) | Body::Form(buffer) => Some(buffer.bytes().len()),
-            Body::Multipart(_) | Body::Raw(_) => None,
-        }
+    /// Whether it would hold this many bytes of the body, and hash them only at the end.
+    pub fn holds(&self, bytes: usize) -> bool {
+        matches!(self.0, Body::Json(_) | Body::Form(_)) && bytes <= MAX_NORMALISED_BYTES
     }
 
     /// Takes in the next chunk.
-    #[inline]
-    pub fn update(&mut self, chunk: &Bytes) {
+    pub fn update(&mut self, chunk: &[u8]) {
         match &mut self.0 {
             _ if chunk.is_empty() => {}
             Body::Json(buffer) | Body::Form(buffer)
-                if buffer.bytes().len() + chunk.len() > MAX_NORMALISED_BYTES =>
+                if buffer.len() + chunk.len() > MAX_NORMALISED_BYTES =>
             {
                 let mut hasher = Box::<blake3::Hasher>::default();
-                hasher.update(buffer.bytes()).update(chunk);
+                hasher.update(buffer).update(chunk);
                 self.0 = Body::Raw(Some(hasher));
             }
-            Body::Json(buffer) | Body::Form(buffer) => buffer.push(chunk),
+            Body::Json(buffer) | Body::Form(buffer) => buffer.extend_from_slice(chunk),
             Body::Multipart(multipart) => multipart.update(chunk),
             Body::Raw(hasher) => {
                 hasher.get_or_insert_default().update(chunk);
@@ -119,22 +85,22 @@ impl BodyHasher {
         let start = out.len();
         let (kind, digest) = match &mut self.0 {
             Body::Raw(None) => return Ok(0),
-            Body::Json(buffer) | Body::Form(buffer) if buffer.bytes().is_empty() => return Ok(0),
+            Body::Json(buffer) | Body::Form(buffer) if buffer.is_empty() => return Ok(0),
             Body::Json(buffer) => {
-                out.reserve(buffer.bytes().len());
+                out.reserve(buffer.len());
                 out.push(b'J');
                 let mut canonical = Canonical::new(out, key);
-                if let Ok(text) = str::from_utf8(buffer.bytes())
+                if let Ok(text) = str::from_utf8(buffer)
                     && json::write(text, &mut canonical)?
                 {
                     return Ok(canonical.masked);
                 }
-                (b'R', *blake3::hash(buffer.bytes()).as_bytes())
+                (b'R', *blake3::hash(buffer).as_bytes())
             }
             Body::Form(buffer) => {
                 out.push(b'F');
                 let mut canonical = Canonical::new(out, key);
-                form::write(buffer.bytes(), &mut canonical);
+                form::write(buffer, &mut canonical);
                 return Ok(canonical.masked);
             }
             Body::Multipart(multipart) => (b'M', multipart.finish()?),

@@ -52,9 +52,8 @@ impl Multipart {
         }
         let (certain, uncertain) = rest.split_at(rest.len().saturating_sub(width - 1));
         self.absorb(certain);
-        let used = pending.len() - uncertain.len();
-        pending.drain(..used);
-        self.pending = pending;
+        // A copy, so that an upload that stalls does not keep room for a whole chunk.
+        self.pending = uncertain.to_vec();
     }
 
     fn is_over_limit(&self) -> bool {

@@ -16,7 +16,7 @@ fn in_chunks(
     key: Option<&str>,
 ) -> Result<Fingerprint, Refusal> {
     let mut hasher = BodyHasher::new(Some(media.as_bytes()), None);
-    body.chunks(size).for_each(|chunk| hasher.update(&Bytes::copy_from_slice(chunk)));
+    body.chunks(size).for_each(|chunk| hasher.update(chunk));
     let is_key: &dyn Fn(&str) -> bool = &|text| Key::new(key.unwrap()).unwrap().is_spelled(text);
     Fingerprint::of_request(&["/"], "", hasher, key.map(|_| is_key))
 }
@@ -128,7 +128,7 @@ fn multipart_ignores_its_boundary_and_the_order_of_names() {
 fn a_compressed_body_is_compared_as_sent() {
     let hash = |body: &'static str| {
         let mut hasher = BodyHasher::new(Some(JSON.as_bytes()), Some(b"gzip"));
-        hasher.update(&body.into());
+        hasher.update(body.as_bytes());
         Fingerprint::of_request(&[], "", hasher, None).unwrap()
     };
     assert_ne!(hash("[1]"), hash("[ 1]"));
@@ -268,11 +268,11 @@ fn fingerprints_are_pinned() {
 
 #[test]
 fn a_huge_body_is_compared_as_sent_whatever_its_chunks() {
-    let body = Bytes::from(format!("1{}", " ".repeat(MAX_NORMALISED_BYTES)));
+    let body = format!("1{}", " ".repeat(MAX_NORMALISED_BYTES)).into_bytes();
     let digest = |content_type: &[u8], cut| {
         let mut hasher = BodyHasher::new(Some(content_type), None);
-        hasher.update(&body.slice(..cut));
-        hasher.update(&body.slice(cut..));
+        hasher.update(&body[..cut]);
+        hasher.update(&body[cut..]);
         Fingerprint::of_request(&[], "", hasher, None).unwrap()
     };
     assert_eq!(digest(b"application/json", 9), digest(b"text/plain", 0));
