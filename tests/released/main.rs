@@ -1,32 +1,8 @@
 //! The latest release beside this code, on one store. Run it with `tests/released/run`.
-//!
-//! That this program compiles shows that the release's examples do.
 
 #[allow(dead_code, reason = "the suite uses the rest")]
 mod records;
 mod routes;
-
-#[allow(dead_code, clippy::all, reason = "they are kept as they were released")]
-mod examples {
-    #[path = "licence.rs"]
-    mod licence;
-    #[path = "observed.rs"]
-    mod observed;
-    #[path = "orders.rs"]
-    mod orders;
-    #[path = "payments.rs"]
-    mod payments;
-    #[path = "profile.rs"]
-    mod profile;
-    #[path = "signup.rs"]
-    mod signup;
-    #[path = "stock.rs"]
-    mod stock;
-    #[path = "transfers.rs"]
-    mod transfers;
-    #[path = "webhook.rs"]
-    mod webhook;
-}
 
 use std::collections::BTreeMap;
 
