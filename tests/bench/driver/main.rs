@@ -7,7 +7,7 @@ mod rig;
 mod speed;
 mod uploads;
 
-const ALL: &str = "stores released small 4kb 100kb shards transaction encryption latency memory growth limits uploads listing";
+const ALL: &str = "stores released small 4kb 100kb shards transaction encryption latency memory growth limits uploads stalled listing";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -27,6 +27,7 @@ async fn main() {
             "growth" => growth::growth().await,
             "limits" => growth::limits().await,
             "uploads" => uploads::uploads().await,
+            "stalled" => uploads::stalled().await,
             "listing" => listing::listing().await,
             _ => panic!("choose among: {ALL}"),
         }

@@ -150,6 +150,10 @@ impl Rig {
         number_after(&self.proc_file("status"), &format!("{field}:")) / 1024.0
     }
 
+    pub fn service_descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.service.process.id())).unwrap().count()
+    }
+
     pub fn service_cpu_ms(&self) -> f64 {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.service.process.id()));
         let read =

@@ -79,25 +79,27 @@ pub async fn on_one_redis(load: Load, rounds: u64) {
 }
 
 /// It takes this many rounds to tell a few percent from the noise. They are spread over fresh
-/// processes, so that no one start's luck decides.
+/// processes, so that no one start's luck decides: `ROUNDS` is for each of ten starts.
 pub async fn beside_the_release() {
-    let (names, load) = (["ours", "released"], Load::SMALL);
-    heading("One Redis", names[0], load);
-    for replays in [false, true] {
-        let mut samples = [Vec::new(), Vec::new()];
-        for _ in 0..10 {
-            let ours = Rig::start("redis").await;
-            let released = Rig::released(Redis::start().await, "redis").await;
-            let contenders = [(names[0], &ours, load), (names[1], &released, load)];
-            take_turns(&contenders, replays, 20, &mut samples).await;
+    let names = ["ours", "released"];
+    for load in [Load::SMALL, Load::echoing(4000)] {
+        heading("One Redis", names[0], load);
+        for replays in [false, true] {
+            let mut samples = [Vec::new(), Vec::new()];
+            for _ in 0..10 {
+                let ours = Rig::start("redis").await;
+                let released = Rig::released(Redis::start().await, "redis").await;
+                let contenders = [(names[0], &ours, load), (names[1], &released, load)];
+                take_turns(&contenders, replays, 20, &mut samples).await;
+            }
+            report(names, replays, &samples);
         }
-        report(names, replays, &samples);
     }
 }
 
 pub async fn shards() {
     let (rig, load) = (Rig::on(Cluster::of_one_valkey().await, "redis").await, Load::SMALL);
-    let released = Rig::released(Cluster::of_one_valkey().await, "cluster").await;
+    let released = Rig::released(Cluster::of_one_valkey().await, "redis").await;
     let contenders =
         [("ours", &rig, load), ("released", &released, load), ("floor", &rig, load.at("floor"))];
     compare("Valkey as a Cluster of one node", &contenders, 15).await;

@@ -1,6 +1,7 @@
 //! One order handler behind each kind of protection, for the benchmark to load.
 
 mod postgres;
+mod stalled;
 
 use std::{env, net::TcpListener, time::Duration};
 
@@ -103,7 +104,6 @@ async fn stuck() -> HttpResponse {
     HttpResponse::BadGateway().finish()
 }
 
-#[cfg(not(feature = "released"))]
 async fn count_held(idempotency: web::Data<Idempotency>) -> Result<String> {
     Ok(idempotency.count_held().await?.to_string())
 }
@@ -151,11 +151,7 @@ async fn main() -> anyhow::Result<()> {
         "redis" => Idempotency::redis(&url)?,
         "memory" => Idempotency::new(MemoryStore::with_max_bytes(4 << 30)),
         "aspnet" => Idempotency::new(AspNetRedisStore::from_url(&url)?),
-        #[cfg(feature = "released")]
-        "cluster" => Idempotency::new(idempotent_actix::RedisStore::from_cluster_url(&url)?),
-        #[cfg(not(feature = "released"))]
         "encrypted" => Idempotency::redis(&url)?.encrypt_with("A".repeat(43).parse()?),
-        #[cfg(not(feature = "released"))]
         other if !other.starts_with("postgres") => Idempotency::connect(other).await?,
         address => {
             let pool = PgPool::connect(address).await?;
@@ -167,7 +163,7 @@ async fn main() -> anyhow::Result<()> {
     };
     let app = move || {
         let (for_floor, for_peer) = (redis::Client::open(&*url).unwrap(), url.clone());
-        let app = App::new()
+        App::new()
             .app_data(web::Data::new(idempotency.clone()))
             .app_data(database.clone())
             .app_data(web::PayloadConfig::new(2 << 20))
@@ -177,10 +173,9 @@ async fn main() -> anyhow::Result<()> {
             })
             .data_factory(move || ValkeyStore::with_url(&for_peer).try_build())
             .service((none, ours, floor, peer, slow, unread, stuck, upload, bare_upload))
-            .service((postgres::in_transaction, postgres::by_hand));
-        #[cfg(not(feature = "released"))]
-        let app = app.route("/held", web::get().to(count_held));
-        app
+            .service((postgres::in_transaction, postgres::by_hand))
+            .configure(stalled::routes)
+            .route("/held", web::get().to(count_held))
     };
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("Listening on http://{}", listener.local_addr()?);
