@@ -35,9 +35,9 @@ static LARGE_BODIES: Semaphore = Semaphore::const_new(LARGE_BYTES_AT_ONCE);
 type Chunk = Result<Bytes, PayloadError>;
 
 #[derive(Clone)]
-pub(crate) struct Tap(Rc<RefCell<State>>);
+pub(crate) struct Tap(Rc<RefCell<Tapped>>);
 
-struct State {
+struct Tapped {
     source: Payload,
     hasher: Option<BodyHasher>,
     /// What the extractors have read, if the hasher would only hold it in memory.
@@ -64,7 +64,7 @@ impl Tap {
     /// Puts a tap in the payload's place.
     pub fn install(request: &HttpRequest, payload: &mut Payload) -> Self {
         let header = |name| request.headers().get(name).map(|value| value.as_bytes());
-        let tap = Self(Rc::new(RefCell::new(State {
+        let tap = Self(Rc::new(RefCell::new(Tapped {
             source: payload.take(),
             hasher: Some(BodyHasher::new(header(CONTENT_TYPE), header(CONTENT_ENCODING))),
             seen: Spool::default(),
@@ -83,7 +83,7 @@ impl Tap {
         let mut hasher = self.0.borrow_mut().hasher.take().ok_or_else(broken)?;
         let seen = std::mem::take(&mut self.0.borrow_mut().seen);
         let unread = self.read_ahead(request, limit, &mut hasher).await?;
-        let State { read, broken: is_broken, .. } = *self.0.borrow();
+        let Tapped { read, broken: is_broken, .. } = *self.0.borrow();
         // An extractor such as `Option<Json<_>>` may have swallowed the error.
         if is_broken {
             return Err(broken());
@@ -177,7 +177,7 @@ fn declared_length(request: &HttpRequest) -> usize {
     length.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0)
 }
 
-impl State {
+impl Tapped {
     /// `unread` is the spool that is being filled, once the extractors are done.
     fn poll(&mut self, cx: &mut Context<'_>, unread: Option<&mut Spool>) -> Poll<Option<Chunk>> {
         let item = self.source.poll_next_unpin(cx);

@@ -1,6 +1,6 @@
 //! Work without HTTP.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -18,7 +18,6 @@ use crate::{
     request::{
         Identity, Request,
         fingerprint::Fingerprint,
-        id::Scope,
         value::{self, Digest},
     },
 };
@@ -121,11 +120,11 @@ impl Job {
         &self.lookup.operation
     }
 
-    pub(super) fn identify(&self, scope: &Arc<Scope>) -> Result<Identity, Refusal> {
+    pub(super) fn identify(&self, prefix: &str) -> Result<Identity, Refusal> {
         let Self { lookup, fingerprint, business_key, .. } = self.clone();
         let request = Request::new(lookup.operation, lookup.caller?, lookup.key?, fingerprint?);
         let request = Request { business_key: business_key?, ..request };
-        Ok(request.identify(scope))
+        Ok(request.identify(prefix))
     }
 }
 

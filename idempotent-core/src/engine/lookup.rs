@@ -1,6 +1,6 @@
 //! Naming a key from outside its own request.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
 use compact_str::CompactString;
 use serde::Serialize;
@@ -8,7 +8,6 @@ use serde::Serialize;
 use crate::{
     Refusal, RefusalCode,
     request::{
-        id::Scope,
         key::Key,
         value::{Caller, Digest, business_key_of},
     },
@@ -57,14 +56,14 @@ impl Lookup {
         self
     }
 
-    pub(super) fn id(&self, scope: &Arc<Scope>) -> Result<RecordId, Refusal> {
+    pub(super) fn id(&self, prefix: &str) -> Result<RecordId, Refusal> {
         if let Some(name) = &self.name {
             let detail = "This is not the name of one of this service's records.";
-            let id = RecordId::from_name(scope, name.trim());
+            let id = RecordId::from_name(prefix, name.trim());
             return id.ok_or_else(|| Refusal::explained(RefusalCode::KeyInvalid, detail));
         }
         let Self { operation, key, caller, business_key, .. } = self.clone();
-        let id = RecordId::new(scope.clone(), operation, caller?, key?);
+        let id = RecordId::new(prefix, operation, caller?, key?);
         match business_key.transpose()? {
             None => Ok(id),
             Some(Some(digest)) => Ok(id.business(&digest)),

@@ -39,7 +39,7 @@ use crate::{
     Refusal,
     policy::{MAX_TIME, Policy},
     record::Response,
-    request::{Identity, Request, id::Scope, value::Caller},
+    request::{Identity, Request, value::Caller},
     store::{Listing, Store, Terms, address::AddressError, connect},
     telemetry::Trace,
 };
@@ -78,7 +78,7 @@ impl Engine {
     fn on(store: Arc<dyn Store>) -> Self {
         let records = Arc::new(Records {
             store,
-            prefix: Scope::new(DEFAULT_PREFIX).into(),
+            prefix: DEFAULT_PREFIX.into(),
             terms: Terms::DEFAULT,
             #[cfg(feature = "encryption")]
             keyring: None,
@@ -88,11 +88,7 @@ impl Engine {
     }
 
     fn with(mut self, change: impl FnOnce(&mut Records)) -> Self {
-        let records = Arc::make_mut(&mut self.records);
-        change(records);
-        let Terms { limit: timeout, allows_eviction, encrypts } = records.terms;
-        records.prefix =
-            Scope { timeout, allows_eviction, encrypts, ..(*records.prefix).clone() }.into();
+        change(Arc::make_mut(&mut self.records));
         self.unfinished = Arc::new(self.records.listing(None));
         self
     }
@@ -102,7 +98,7 @@ impl Engine {
     /// Records made under another prefix are not found, so their keys run again.
     #[must_use]
     pub fn prefix(self, prefix: &str) -> Self {
-        self.with(|records| records.prefix = Scope::new(prefix).into())
+        self.with(|records| records.prefix = prefix.into())
     }
 
     /// How long one store call may take before it counts as failed. Default: 2 seconds.
@@ -334,7 +330,7 @@ impl Engine {
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let prefix = &self.records.prefix.prefix;
+        let prefix = &self.records.prefix;
         f.debug_struct("Engine").field("prefix", prefix).finish_non_exhaustive()
     }
 }

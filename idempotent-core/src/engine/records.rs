@@ -9,11 +9,7 @@ use tokio::time::{timeout, timeout_at};
 use crate::record::keyring::Keyring;
 use crate::{
     record::State,
-    request::{
-        id::{Checks, Scope},
-        key::Key,
-        value::Caller,
-    },
+    request::{id::Checks, key::Key, value::Caller},
     store::{
         Action, Call, Listing, Purpose, Record, RecordId, Reply, Revision, Store, StoreError,
         Stored, Terms,
@@ -27,7 +23,7 @@ const PROBES: u32 = 10;
 #[derive(Clone)]
 pub(super) struct Records {
     pub store: Arc<dyn Store>,
-    pub prefix: Arc<Scope>,
+    pub prefix: String,
     pub terms: Terms,
     #[cfg(feature = "encryption")]
     pub keyring: Option<Keyring>,
@@ -36,7 +32,7 @@ pub(super) struct Records {
 impl Records {
     /// The finished records of `caller`, or without one the unfinished records of all.
     pub fn listing(&self, caller: Option<String>) -> Listing {
-        Listing { scope: self.prefix.clone(), limit: self.terms.limit, caller }
+        Listing { prefix: self.prefix.clone(), limit: self.terms.limit, caller }
     }
 
     pub async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
@@ -84,8 +80,7 @@ impl Records {
     /// Succeeds if the store takes a claim, which a replica or a full server does not.
     pub async fn ping(&self) -> Result<(), StoreError> {
         let probe = async || {
-            let id =
-                RecordId::new(self.prefix.clone(), "".into(), Caller::default(), Key::random());
+            let id = RecordId::new(&self.prefix, "".into(), Caller::default(), Key::random());
             let checks = Checks { fingerprint: [0; 16], credentials: None };
             let claim =
                 Record::new(Revision { token: 1, sequence: 0 }, Some(checks), State::Running);

@@ -116,7 +116,7 @@ pub(super) fn holders_id(found_as: &RecordId, record: &Record) -> Option<RecordI
     let origin = record.origin.as_ref()?;
     let holder = origin.holder.as_ref()?;
     let (caller, key) = (Caller::from_json(holder.caller.clone()), Key::new(&holder.key));
-    Some(RecordId::new(found_as.scope().clone(), origin.operation.clone(), caller.ok()?, key.ok()?))
+    Some(RecordId::new(found_as.prefix(), origin.operation.clone(), caller.ok()?, key.ok()?))
 }
 
 impl Unfinished {

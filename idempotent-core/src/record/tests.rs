@@ -5,23 +5,13 @@ use bytes::Bytes;
 use super::*;
 use crate::{
     RefusalCode,
-    request::{
-        fingerprint::Fingerprint,
-        id::{Checks, Scope},
-        key::Key,
-        value::Caller,
-    },
+    request::{fingerprint::Fingerprint, id::Checks, key::Key, value::Caller},
     store::RecordId,
 };
 
 fn id() -> RecordId {
     let key = Key::new("1817D553-4E2F-4D26-AC45-C9BC3FD54646").unwrap();
-    RecordId::new(
-        Scope::new("idem").into(),
-        "POST /api/orders".into(),
-        Caller::from_value(&7).unwrap(),
-        key,
-    )
+    RecordId::new("idem", "POST /api/orders".into(), Caller::from_value(&7).unwrap(), key)
 }
 
 fn checks(credentials: Option<&[u8]>) -> Checks {
@@ -97,13 +87,7 @@ fn names_and_derived_keys_are_pinned() {
 #[test]
 fn parts_of_an_identity_cannot_run_into_each_other() {
     let name = |operation: &str, key| {
-        RecordId::new(
-            Scope::new("p").into(),
-            operation.into(),
-            Caller::default(),
-            Key::new(key).unwrap(),
-        )
-        .name()
+        RecordId::new("p", operation.into(), Caller::default(), Key::new(key).unwrap()).name()
     };
     assert_ne!(name("ab", "c"), name("a", "bc"));
 }

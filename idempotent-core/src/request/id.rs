@@ -1,18 +1,9 @@
 //! A record's name, and the hashes that are keyed by it.
 
-use std::{
-    fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{fmt, sync::Arc};
 
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
 use compact_str::CompactString;
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 use uuid::Uuid;
 
@@ -25,36 +16,6 @@ use crate::wire::put_bytes;
 
 /// The part of a record's name that follows the prefix.
 pub(crate) type Hash = [u8; 16];
-
-/// The settings of the engine that an id belongs to. They travel with the id, so that they reach
-/// a store through any wrapper.
-#[derive(Clone)]
-pub(crate) struct Scope {
-    pub prefix: String,
-    pub timeout: Duration,
-    /// The ASP.NET layout refuses this.
-    #[cfg_attr(not(feature = "aspnet"), allow(dead_code))]
-    pub encrypts: bool,
-    /// Whether the service accepts a store that may evict.
-    pub allows_eviction: bool,
-}
-
-impl Scope {
-    pub fn new(prefix: &str) -> Self {
-        let timeout = Duration::from_secs(2);
-        Self { prefix: prefix.into(), timeout, encrypts: false, allows_eviction: false }
-    }
-
-    /// For a page of a listing or a purge, which is the work of a thousand calls.
-    pub fn long_timeout(&self) -> Duration {
-        self.timeout.saturating_mul(5)
-    }
-
-    /// How long a store may keep a call in a queue. A call that is refused unsent needs no undo.
-    pub fn time_to_send(&self) -> Duration {
-        self.timeout / 4 * 3
-    }
-}
 
 /// What a request must match to be given a record's response.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,59 +46,47 @@ pub(crate) struct Marks {
 #[derive(Clone)]
 pub struct RecordId(Arc<Parts>);
 
-// Its lock holds only a hint, which a panic cannot leave half written.
-impl UnwindSafe for RecordId {}
-impl RefUnwindSafe for RecordId {}
-
 struct Parts {
-    scope: Arc<Scope>,
+    prefix: CompactString,
     operation: CompactString,
     caller: Caller,
     key: Option<Key>,
     digest: Digest,
     name: SmallVec<[u8; 32]>,
-    written: Mutex<Option<Vec<u8>>>,
-    was_seen: AtomicBool,
 }
 
 impl RecordId {
-    pub(crate) fn new(
-        scope: Arc<Scope>,
-        operation: CompactString,
-        caller: Caller,
-        key: Key,
-    ) -> Self {
-        let names = [&scope.prefix, &*operation, caller.name()];
+    pub(crate) fn new(prefix: &str, operation: CompactString, caller: Caller, key: Key) -> Self {
+        let names = [prefix, &*operation, caller.name()];
         let digest = digest(b'K', names, key.as_str().as_bytes());
-        Self::of(scope, operation, caller, Some(key), digest)
+        Self::of(prefix.into(), operation, caller, Some(key), digest)
     }
 
     fn of(
-        scope: Arc<Scope>,
+        prefix: CompactString,
         operation: CompactString,
         caller: Caller,
         key: Option<Key>,
         digest: Digest,
     ) -> Self {
-        let mut name = SmallVec::from_slice(scope.prefix.as_bytes());
+        let mut name = SmallVec::from_slice(prefix.as_bytes());
         let mut rest = [b':'; 23];
         let _ = URL_SAFE_NO_PAD.encode_slice(&digest[..16], &mut rest[1..]);
         name.extend_from_slice(&rest);
-        let (written, was_seen) = Default::default();
-        Self(Arc::new(Parts { scope, operation, caller, key, digest, name, written, was_seen }))
+        Self(Arc::new(Parts { prefix, operation, caller, key, digest, name }))
     }
 
     /// A record that is known by its name alone. Its keyed hashes mean nothing.
-    pub(crate) fn from_hash(scope: &Arc<Scope>, hash: Hash) -> Self {
+    pub(crate) fn from_hash(prefix: &str, hash: Hash) -> Self {
         let mut digest = [0; 32];
         digest[..16].copy_from_slice(&hash);
-        Self::of(scope.clone(), "".into(), Caller::default(), None, digest)
+        Self::of(prefix.into(), "".into(), Caller::default(), None, digest)
     }
 
     /// `None` if it is not the name of a record under this prefix.
-    pub(crate) fn from_name(scope: &Arc<Scope>, name: &str) -> Option<Self> {
-        let hash = URL_SAFE_NO_PAD.decode(name.strip_prefix(&scope.prefix)?.strip_prefix(':')?);
-        Some(Self::from_hash(scope, hash.ok()?.try_into().ok()?))
+    pub(crate) fn from_name(prefix: &str, name: &str) -> Option<Self> {
+        let hash = URL_SAFE_NO_PAD.decode(name.strip_prefix(prefix)?.strip_prefix(':')?);
+        Some(Self::from_hash(prefix, hash.ok()?.try_into().ok()?))
     }
 
     /// The record of a business key, with this record's prefix, operation and caller.
@@ -147,13 +96,13 @@ impl RecordId {
 
     /// As [`business`](Self::business), from the digest of that record's identity.
     pub(crate) fn sibling(&self, digest: Digest) -> Self {
-        let Parts { scope, operation, caller, .. } = &*self.0;
-        Self::of(scope.clone(), operation.clone(), caller.clone(), None, digest)
+        let Parts { prefix, operation, caller, .. } = &*self.0;
+        Self::of(prefix.clone(), operation.clone(), caller.clone(), None, digest)
     }
 
     /// The service's prefix.
     pub fn prefix(&self) -> &str {
-        &self.0.scope.prefix
+        &self.0.prefix
     }
 
     /// The operation, such as `POST /api/orders`.
@@ -180,10 +129,6 @@ impl RecordId {
         &self.0.name
     }
 
-    pub(crate) fn scope(&self) -> &Arc<Scope> {
-        &self.0.scope
-    }
-
     pub(crate) fn caller_json(&self) -> &str {
         self.0.caller.json()
     }
@@ -203,21 +148,6 @@ impl RecordId {
 
     pub(crate) fn is_only_a_name(&self) -> bool {
         self.0.digest[16..] == [0; 16]
-    }
-
-    /// Where a store may note the bytes that it last wrote for this request.
-    pub(crate) fn written(&self) -> &Mutex<Option<Vec<u8>>> {
-        &self.0.written
-    }
-
-    /// Notes that this request has met the record. A store that needs a second call to read it
-    /// says so before that call, which may fail.
-    pub(crate) fn note_seen(&self) {
-        self.0.was_seen.store(true, Relaxed);
-    }
-
-    pub(crate) fn was_seen(&self) -> bool {
-        self.0.was_seen.load(Relaxed)
     }
 
     /// A hash keyed by this identity, so that whoever reads the store cannot test guesses. Each

@@ -6,13 +6,11 @@ pub(crate) mod id;
 pub(crate) mod key;
 pub(crate) mod value;
 
-use std::sync::Arc;
-
 use compact_str::CompactString;
 
 use self::{
     fingerprint::Fingerprint,
-    id::{Checks, Marks, RecordId, Scope, caller_mark},
+    id::{Checks, Marks, RecordId, caller_mark},
     key::Key,
     value::{Caller, Digest},
 };
@@ -79,7 +77,7 @@ impl Request {
         }
     }
 
-    pub(crate) fn identify(self, scope: &Arc<Scope>) -> Identity {
+    pub(crate) fn identify(self, prefix: &str) -> Identity {
         let Self { operation, caller, key, business_key, handler, .. } = self;
         let target = |id: RecordId, link| {
             let checks = id.checks(&self.fingerprint, self.login.as_ref());
@@ -97,7 +95,7 @@ impl Request {
             };
             Target { id, checks, marks, business_key: link }
         };
-        let id = RecordId::new(scope.clone(), operation, caller, key);
+        let id = RecordId::new(prefix, operation, caller, key);
         let business = business_key.map(|it| Box::new(target(id.business(&it), None)));
         let link = business_key.map(|it| Box::new(id.mask(&it)));
         Identity { key: target(id, link), business }

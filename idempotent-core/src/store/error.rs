@@ -117,14 +117,6 @@ impl StoreError {
     }
 }
 
-impl Record {
-    /// Whether writing it for `keep` is a first claim or a takeover. A renewal has a later
-    /// sequence number, and a record that is put back has no lease left.
-    pub(super) fn starts_work(&self, keep: Duration) -> bool {
-        self.is_running() && self.revision.sequence == 0 && keep > self.retention
-    }
-}
-
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.refusal.cause() {

@@ -1,6 +1,6 @@
 //! A search through all of a store's records, which reads only how each begins.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -8,7 +8,7 @@ use super::{error::StoreError, within};
 use crate::{
     Refusal,
     record::{Glimpse, HEAD_BYTES},
-    request::id::{Hash, RecordId, Scope, caller_mark},
+    request::id::{Hash, RecordId, caller_mark},
 };
 
 /// What [`Store::list`](super::Store::list) returns.
@@ -16,7 +16,7 @@ pub type Listed<'a> = stream::BoxStream<'a, Result<RecordId, StoreError>>;
 
 /// Which records the engine is looking for.
 pub struct Listing {
-    pub(crate) scope: Arc<Scope>,
+    pub(crate) prefix: String,
     /// The time limit of one call. A page has five times as long, being the work of a thousand.
     pub(crate) limit: Duration,
     /// The finished records of this caller. Without one, the unfinished records of all.
@@ -31,16 +31,16 @@ impl Listing {
 
     /// The names of all wanted records start with this.
     pub fn prefix(&self) -> &str {
-        &self.scope.prefix
+        &self.prefix
     }
 
     /// The id of the record with this name and these first bytes, if it is wanted.
     pub fn pick(&self, name: &str, head: &[u8]) -> Option<RecordId> {
-        self.wants(head).then(|| RecordId::from_name(&self.scope, name))?
+        self.wants(head).then(|| RecordId::from_name(&self.prefix, name))?
     }
 
     pub(crate) fn id_of(&self, hash: Hash) -> RecordId {
-        RecordId::from_hash(&self.scope, hash)
+        RecordId::from_hash(&self.prefix, hash)
     }
 
     pub(crate) fn wants(&self, head: &[u8]) -> bool {

@@ -9,11 +9,12 @@ use std::{
 };
 
 use bytes::Bytes;
+use compact_str::CompactString;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::{Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, async_trait};
-use crate::request::id::{Hash, Scope};
+use crate::request::id::Hash;
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
 
@@ -44,7 +45,7 @@ struct Table {
 }
 
 struct Entry {
-    scope: Arc<Scope>,
+    prefix: CompactString,
     revision: Revision,
     encoded: Bytes,
     expires: Duration,
@@ -111,7 +112,7 @@ impl Table {
         self.bytes += encoded.len() + ENTRY_OVERHEAD;
         self.by_expiry.insert((expires, id.hash()));
         self.entries
-            .insert(id.hash(), Entry { scope: id.scope().clone(), revision, encoded, expires });
+            .insert(id.hash(), Entry { prefix: id.prefix().into(), revision, encoded, expires });
     }
 }
 
@@ -187,7 +188,7 @@ impl Store for MemoryStore {
             let (mut ids, mut next) = (Vec::new(), None);
             for (hash, entry) in table.entries.range((after, Bound::Unbounded)).take(PAGE) {
                 let head = entry.encoded.get(..listing.head_bytes()).unwrap_or(&entry.encoded);
-                if entry.scope.prefix == listing.prefix() && listing.wants(head) {
+                if entry.prefix == listing.prefix() && listing.wants(head) {
                     ids.push(listing.id_of(*hash));
                 }
                 next = Some(Bound::Excluded(*hash));

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::{
     Engine, Job, KeyState, Lookup, OnUnknown, Outcome, RefusalCode,
     record::{Response, State, Step},
-    request::{fingerprint::Fingerprint, id::Scope, key::Key, value::Caller},
+    request::{fingerprint::Fingerprint, key::Key, value::Caller},
     store::{Record, RecordId, Revision, Store},
 };
 
@@ -38,8 +38,7 @@ pub async fn check_store(store: impl Store + Clone) {
 
 fn new_id() -> RecordId {
     let key = Key::new(&Uuid::new_v4().to_string()).expect("a GUID is a key");
-    let scope = Scope { timeout: LONG, ..Scope::new("contract") };
-    RecordId::new(scope.into(), "POST /{id}".into(), Caller::default(), key)
+    RecordId::new("contract", "POST /{id}".into(), Caller::default(), key)
 }
 
 fn at(token: u64, sequence: u32) -> Revision {

@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     OnUnknown,
-    request::{Request, fingerprint::Fingerprint, id::Scope, key::Key, value::Caller},
+    request::{Request, fingerprint::Fingerprint, key::Key, value::Caller},
 };
 
 const RERUNS: Policy = Policy::DEFAULT;
@@ -14,7 +14,7 @@ fn identity(body: u8, credentials: u8) -> Identity {
     let (caller, key) = (Caller::from_value(&7).unwrap(), Key::new("k").unwrap());
     let request = Request::new("pay".into(), caller, key, Fingerprint(vec![body]));
     let request = Request { credentials: Some(Fingerprint(vec![credentials])), ..request };
-    request.identify(&Scope::new("idem").into())
+    request.identify("idem")
 }
 
 fn claimed(by: &Identity, policy: &Policy, previous: Option<&Stored>) -> Record {

@@ -165,7 +165,8 @@ impl Chore {
             // The turn is kept through the pause, which bounds the calls to a store that is down.
             let _turn = turns.acquire().await;
             let Err(error) = self.try_once(backlog, records).await else { return Ok(()) };
-            let may_pass = error.is_outage || error.code() == RefusalCode::NotConfigured;
+            let may_pass =
+                error.is_outage || error.is_too_large || error.code() == RefusalCode::NotConfigured;
             if !may_pass || start.elapsed() > limit {
                 return Err(error);
             }
