@@ -3,16 +3,16 @@
 use std::{
     future::{pending, ready},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     thread,
     time::Duration,
 };
 
-use actix_web::{App, HttpResponse, post, test, web};
+use actix_web::{App, HttpResponse, http::header::Date, post, test, web};
 use futures::{TryStreamExt, future::join_all};
-use idempotent_actix::{Idempotency, IdempotencyFilter, Recovery, idempotent};
+use idempotent_actix::{Attempt, Idempotency, IdempotencyFilter, Recovery, idempotent};
 use idempotent_core::{
     Engine, Job, KeyState, Lookup, MemoryStore, OnUnknown, Outcome,
     store::{Store, StoreError},
@@ -20,7 +20,7 @@ use idempotent_core::{
 use idempotent_tests::{
     app::{Runs, Server},
     faulty::Faulty,
-    jobs::{run, summary},
+    jobs::{guid, run, summary},
     pause,
     redis::Redis,
     until,
@@ -282,5 +282,58 @@ async fn a_lease_is_renewed_until_its_save_has_landed_and_no_longer() {
         store.take_calls();
         pause(100_000).await;
         assert!(store.take_calls().is_empty(), "an idle service makes no calls");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_result_is_saved_over_the_trace_of_a_claim_that_was_taken_back() {
+    let (store, id) = (Faulty::default(), Arc::new(OnceLock::new()));
+    let [engine, other] = [(); 2].map(|()| Engine::new(store.clone()).keep_on_this_runtime());
+    let work = async |_| {
+        let seen = id.clone();
+        store.before_each_call(move |_, id| {
+            let is_first = seen.set(id).is_ok();
+            ready(if is_first { Err(StoreError::unavailable("no reply")) } else { Ok(()) })
+        });
+        assert_eq!(summary(&run(&other, 1).await), "store-unavailable");
+        // A failover loses the record before that claim is taken back.
+        assert!(store.inner.delete(id.get().unwrap(), None).await.unwrap());
+        assert!(other.drain(LONG).await);
+        Ok::<_, ()>(1)
+    };
+    assert_eq!(summary(&engine.run(Job::new("job", guid(1)), work).await), "ran");
+    assert_eq!(summary(&run(&engine, 1).await), "replayed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_shard_under_the_key_does_not_cost_the_business_key_its_lease() {
+    let store = Faulty::default();
+    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    let job = |key| Job::new("job", key).business_key(7).lease(LEASE / 2).wait(LONG);
+    store.before_each_call(async |call, id| {
+        pause(if call == "replace" && id.key() == Some("first") { 60_000 } else { 0 }).await;
+        Ok(())
+    });
+    let work = async |_| {
+        pause(10_000).await;
+        Ok::<_, ()>(())
+    };
+    let (first, second) =
+        tokio::join!(biased; engine.run(job("first"), work), engine.run(job("second"), work));
+    assert_eq!((summary(&first), summary(&second)), ("ran", "replayed"));
+}
+
+#[actix_web::test]
+async fn a_request_that_never_reaches_its_handler_leaves_an_earlier_doubt() {
+    let server = Server::in_memory(|app| {
+        let handler = async |attempt: Attempt, _: web::Header<Date>| {
+            HttpResponse::BadGateway().body(attempt.follows_unknown().to_string())
+        };
+        app.route("/", web::post().to(handler).wrap(IdempotencyFilter::new()));
+    });
+    let good = "Tue, 29 Dec 2026 08:00:00 GMT";
+    for (date, body) in [(good, Some("false")), ("today", None), (good, Some("true"))] {
+        let reply = server.post("/").key("k").header("Date", date).send().await;
+        assert_eq!((reply.status == 502).then(|| reply.text()).as_deref(), body);
     }
 }

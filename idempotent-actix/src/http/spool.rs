@@ -41,14 +41,17 @@ impl Spool {
         }
     }
 
-    /// Writes on the worker, because a queue for another thread would keep the bytes in memory.
-    pub fn write_out(&mut self) -> io::Result<()> {
-        while !self.tail.is_empty() {
-            match self.blocks.last_mut().filter(|block| block.len < BLOCK_BYTES) {
-                Some(block) => self.tail.advance(block.append(&self.tail)?),
-                None => self.blocks.push(Block::new()?),
-            }
+    /// While memory is short, a large piece goes straight to the file.
+    pub fn push(&mut self, mut piece: &[u8]) {
+        let is_short = WAITING_ROOM.available_permits() < 1 << 20;
+        if is_short && piece.len() >= 8 << 10 && self.write_out().is_ok() {
+            _ = write(&mut self.blocks, &mut piece);
         }
+        self.tail.extend_from_slice(piece);
+    }
+
+    pub fn write_out(&mut self) -> io::Result<()> {
+        write(&mut self.blocks, &mut self.tail)?;
         (self.tail, self.room) = (BytesMut::new(), None);
         Ok(())
     }
@@ -69,6 +72,17 @@ impl Spool {
         let tail = (!self.tail.is_empty()).then(|| Ok(self.tail.into()));
         Payload::Stream { payload: blocks.chain(stream::iter(tail)).boxed_local() }
     }
+}
+
+/// Writes on the worker, because a queue for another thread would keep the bytes in memory.
+fn write(blocks: &mut Vec<Block>, bytes: &mut impl Buf) -> io::Result<()> {
+    while bytes.has_remaining() {
+        match blocks.last_mut().filter(|block| block.len < BLOCK_BYTES) {
+            Some(block) => bytes.advance(block.append(bytes.chunk())?),
+            None => blocks.push(Block::new()?),
+        }
+    }
+    Ok(())
 }
 
 /// The shared file. It is closed, and so gone, with its last block.

@@ -130,7 +130,7 @@ impl Tap {
             if !hasher.holds(0) {
                 hasher.update(&chunk);
             }
-            spool.tail.extend_from_slice(&chunk);
+            spool.push(&chunk);
             if spool.tail.len() > UNREAD_BYTES_IN_MEMORY {
                 spool.write_out().map_err(no_room)?;
             }
@@ -186,9 +186,7 @@ impl Tapped {
             Poll::Ready(Some(Ok(chunk))) => {
                 self.read = self.read.saturating_add(chunk.len());
                 match &mut self.hasher {
-                    Some(hasher) if hasher.holds(self.read) => {
-                        self.seen.tail.extend_from_slice(chunk)
-                    }
+                    Some(hasher) if hasher.holds(self.read) => self.seen.push(chunk),
                     Some(hasher) => {
                         let seen = std::mem::take(&mut self.seen);
                         self.broken |= seen.read(|piece| hasher.update(piece)).is_err();

@@ -267,7 +267,8 @@ pub(super) enum Trail {
     Empty,
     /// It got past a saved step, whose effect the work may since have undone.
     Saved,
-    /// A step was dropped in flight, or the work stopped short of an earlier attempt's branch.
+    /// A step was dropped in flight, the work stopped short of an earlier attempt's branch, or it
+    /// never began and so cannot lift an earlier attempt's doubt.
     InDoubt,
 }
 
@@ -291,11 +292,6 @@ pub(super) fn on_ending(
         (Declined | Deferred, None) => Fate::Free,
         (Failed | Errored | Interrupted, None) => Fate::Unknown,
     }
-}
-
-/// The fate of claims under which no work began. They must not lift an earlier attempt's doubt.
-pub(super) fn on_withdrawal(standing: &Standing) -> Fate {
-    if standing.follows_unknown { Fate::Unknown } else { Fate::Free }
 }
 
 /// The fate of work whose transaction is known to have rolled back at its commit.

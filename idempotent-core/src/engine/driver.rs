@@ -12,7 +12,7 @@ use super::{
     Engine,
     attempt::Attempt,
     claim::Claim,
-    decide::{self, Fate, Start, Verdict},
+    decide::{self, Doubt, Fate, Start, Verdict},
     lease::{Claims, Tenure},
     write::MAX_RACES,
 };
@@ -124,7 +124,6 @@ impl<'a, W: Work> Driver<'a, W> {
                 // Boxed, as it is large and a replay never needs it.
                 return Box::pin(self.run(tenure, start)).await;
             };
-            tenure.withdraw();
             // If another request has taken the key over, this one is now its duplicate.
             if refusal.code() != RefusalCode::InProgress {
                 return Err(refusal);
@@ -184,8 +183,9 @@ impl<'a, W: Work> Driver<'a, W> {
                 }
             }
         }
-        let start =
-            decide::on_claimed(self.policy, key.doubt(), business.as_ref().map(Claim::doubt));
+        let doubts = (key.doubt(), business.as_ref().map(Claim::doubt));
+        let start = decide::on_claimed(self.policy, doubts.0, doubts.1);
+        let is_in_doubt = !matches!(doubts, (Doubt::None, None | Some(Doubt::None)));
         if start == Start::Refuse {
             for claim in business.into_iter().chain([key]) {
                 claim.give_back().await;
@@ -193,7 +193,7 @@ impl<'a, W: Work> Driver<'a, W> {
             return Err(refuse(RefusalCode::OutcomeUnknown));
         }
         let (key, business) = (key.into_record(), business.map(Claim::into_record));
-        Ok(Taken::Claimed((Claims { since, key, business }, start)))
+        Ok(Taken::Claimed((Claims { since, key, business, is_in_doubt }, start)))
     }
 
     /// Claims one record, if what is there allows it.
@@ -267,7 +267,8 @@ impl<'a, W: Work> Driver<'a, W> {
 
     /// Runs the work, and records how it ended. If this future is dropped, the tenure makes the
     /// outcome unknown.
-    async fn run(mut self, tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
+    async fn run(mut self, mut tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
+        tenure.has_begun = true;
         let (attempt, limit) = (Attempt(tenure.lease.clone()), self.policy.max_run);
         let Ok(worked) =
             timeout(limit.unwrap_or(Duration::MAX), self.attempt(&attempt, start)).await

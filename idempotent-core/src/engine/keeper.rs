@@ -71,7 +71,7 @@ impl Keeper {
     }
 
     /// Makes a lease, and renews it from `first` on, until it ends.
-    pub fn keep(self: &Arc<Self>, first: Instant, lease: impl FnOnce(Due) -> Lease) -> Arc<Lease> {
+    pub fn enter(self: &Arc<Self>, first: Instant, lease: impl FnOnce(Due) -> Lease) -> Arc<Lease> {
         let mut timetable = self.timetable.lock();
         timetable.entered += 1;
         let due = (first, timetable.entered);

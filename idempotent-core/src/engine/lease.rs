@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{
     Engine,
-    decide::{self, Ending, Fate, Standing},
+    decide::{self, Ending, Fate, Standing, Trail},
     keeper::{Chore, Due, Keeper},
     records::Records,
     steps::Steps,
@@ -28,6 +28,8 @@ pub(super) struct Claims {
     pub since: Instant,
     pub key: Arc<Record>,
     pub business: Option<Arc<Record>>,
+    /// Whether one replaced an attempt that may have done the work.
+    pub is_in_doubt: bool,
 }
 
 pub(super) struct Lease {
@@ -110,7 +112,14 @@ impl Lease {
 
     pub fn fate(&self, ending: Ending) -> Fate {
         let progress = self.progress.lock();
-        decide::on_ending(ending, progress.overruled, progress.steps.trail(), &self.policy)
+        let keeps_doubt =
+            ending == Ending::NeverRan && self.claims.as_ref().is_some_and(|it| it.0.is_in_doubt);
+        let trail = if keeps_doubt { Trail::InDoubt } else { progress.steps.trail() };
+        decide::on_ending(ending, progress.overruled, trail, &self.policy)
+    }
+
+    fn is_running(&self) -> bool {
+        self.progress.lock().phase == Phase::Running
     }
 
     /// Whether at least half of the lease is known to be left.
@@ -124,7 +133,7 @@ impl Lease {
     pub async fn make_sure(&self, at: &'static str) -> Result<(), Refusal> {
         let mut confirmed = Ok(());
         for _ in 0..MAX_RACES {
-            if self.is_fresh() {
+            if self.is_fresh() && self.is_running() {
                 return Ok(());
             }
             confirmed?;
@@ -135,7 +144,7 @@ impl Lease {
 
     /// A renewal that the work may go on after.
     pub async fn confirm(&self, at: &'static str) -> Result<(), Refusal> {
-        let stands = self.renew(at).await? && self.progress.lock().phase == Phase::Running;
+        let stands = self.renew(at).await? && self.is_running();
         stands.then_some(()).ok_or_else(|| Refusal::new(RefusalCode::InProgress))
     }
 
@@ -157,20 +166,20 @@ impl Lease {
             )
         };
         let Some((authority, follower)) = writes.split_first() else { return Ok(true) };
-        let is_running = || self.progress.lock().phase == Phase::Running;
         if self.renew_authority(authority).await?
-            || (is_running() && authority.put_back(&self.records, Purpose::Renewal).await?)
+            || (self.is_running() && authority.put_back(&self.records, Purpose::Renewal).await?)
         {
             let renewed = &mut self.progress.lock().renewed;
             *renewed = Some(sent).max(*renewed);
-        } else if phase == Phase::Running && is_running() {
+        } else if phase == Phase::Running && self.is_running() {
             self.progress.lock().phase = Phase::Over;
             lost_lease(&authority.id, at);
             return Ok(false);
         }
         for write in follower {
             // Whoever takes this record over consults the authority, so its lease is a courtesy.
-            let _ = write.send(&self.records, Purpose::Renewal).await;
+            let _ =
+                timeout(self.policy.lease / 3, write.send(&self.records, Purpose::Renewal)).await;
         }
         Ok(true)
     }
@@ -243,6 +252,8 @@ impl Lease {
 /// The worker's duty to end a lease. What it leaves undone goes to the keeper.
 pub(super) struct Tenure {
     pub lease: Arc<Lease>,
+    /// Until then, dropping it takes the claims back.
+    pub has_begun: bool,
     /// The last writes that have not landed. `None` until the work has ended.
     pub unsaved: Option<Vec<Write>>,
 }
@@ -257,11 +268,11 @@ impl Tenure {
         let identity = identity.cloned();
         let lease = match claims {
             None => Arc::new(Lease::new(engine, policy, identity, None)),
-            Some(claims) => engine.keeper.keep(claims.since + policy.lease / 3, |due| {
+            Some(claims) => engine.keeper.enter(claims.since + policy.lease / 3, |due| {
                 Lease::new(engine, policy, identity, Some((claims, due)))
             }),
         };
-        Self { lease, unsaved: None }
+        Self { lease, has_begun: false, unsaved: None }
     }
 
     /// Records the fate, with the result if it is stored. If that fails, the keeper goes on.
@@ -276,15 +287,6 @@ impl Tenure {
         {
             tracing::warn!(error = error.to_string(), "a write failed, and will be retried");
         }
-    }
-
-    /// Takes back claims under which no work began.
-    pub fn withdraw(mut self) {
-        let fate = decide::on_withdrawal(&self.lease.progress.lock().standing);
-        let (writes, lease) = (self.close(fate, None), &self.lease);
-        lease.end();
-        lease.keeper.retry(&lease.records, Chore::Undo(writes));
-        self.unsaved = Some(Vec::new());
     }
 
     /// Rolls back what the work did not commit, and returns the writes that say how it ended.
@@ -303,6 +305,11 @@ impl Tenure {
 impl Drop for Tenure {
     fn drop(&mut self) {
         let lease = &self.lease;
+        if !self.has_begun {
+            let writes = self.close(lease.fate(Ending::NeverRan), None);
+            lease.end();
+            return lease.keeper.retry(&lease.records, Chore::Undo(writes));
+        }
         let writes =
             self.unsaved.take().unwrap_or_else(|| self.close(lease.fate(Ending::Vanished), None));
         if !writes.is_empty() {

@@ -51,6 +51,14 @@ impl Write {
             let reply =
                 records.call(&self.id, Action::Insert(record, *keep), purpose, None).await?;
             let Some(found) = reply.found.map(|it| it.record) else { return Ok(true) };
+            // The trace of a claim that was taken back. A key that a person released looks alike.
+            if found.is_vacant() && !found.follows_unknown {
+                let replace = Action::Replace(found.revision, record, *keep);
+                if records.call(&self.id, replace, purpose, None).await?.changed {
+                    return Ok(true);
+                }
+                continue;
+            }
             if found.revision.token != self.expected.token {
                 if found.checks.is_none() && record.response().is_some() {
                     tracing::error!(record = ?self.id, "double run: the C# service also ran this key");

@@ -113,7 +113,11 @@ impl RedisStore {
         Self::new(via, self.source().replicas)
     }
 
-    async fn claim(&self, call: &Call<'_>, claim: &Record) -> Result<Option<Stored>, StoreError> {
+    async fn insert_or_find(
+        &self,
+        call: &Call<'_>,
+        claim: &Record,
+    ) -> Result<Option<Stored>, StoreError> {
         self.client.check_probe(call).await?;
         match self.client.send(call, Command::of(call)).await {
             // Only a script can tell how much is left of its lease.
@@ -195,7 +199,7 @@ impl Store for RedisStore {
 
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         Ok(match call.action {
-            Action::Insert(claim, _) => self.claim(&call, claim).await?.into(),
+            Action::Insert(claim, _) => self.insert_or_find(&call, claim).await?.into(),
             Action::Get => self.read(&call).await?.into(),
             _ => changed(self.client.send(&call, Command::of(&call)).await?).into(),
         })
