@@ -32,6 +32,7 @@ struct Faults {
     reply_delay_ms: AtomicU64,
     connections: AtomicUsize,
     cut: Notify,
+    forget: Notify,
     hold_back: Mutex<Option<Vec<u8>>>,
     hold_back_all: Mutex<Option<&'static [u8]>>,
     deliver: Notify,
@@ -47,8 +48,13 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(server_port: u16) -> Self {
-        let listener = TcpListener::bind(("127.0.0.1", free_port())).await.unwrap();
-        let (port, faults) = (listener.local_addr().unwrap().port(), Arc::<Faults>::default());
+        Self::at("127.0.0.1", free_port(), server_port).await
+    }
+
+    /// Listens on this loopback address.
+    pub async fn at(address: &str, port: u16, server_port: u16) -> Self {
+        let listener = TcpListener::bind((address, port)).await.unwrap();
+        let faults = Arc::<Faults>::default();
         faults.server_port.store(server_port, SeqCst);
         let shared = faults.clone();
         let task = tokio::spawn(async move {
@@ -82,6 +88,12 @@ impl Proxy {
     /// Closes every connection.
     pub fn cut(&self) {
         self.faults.cut.notify_waiters();
+    }
+
+    /// Drops all that open connections send from now on, with no reset, as a load balancer does to
+    /// idle ones.
+    pub fn forget_connections(&self) {
+        self.faults.forget.notify_waiters();
     }
 
     pub fn set_down(&self, down: bool) {
@@ -137,7 +149,7 @@ impl Drop for Proxy {
 }
 
 async fn serve(client: TcpStream, faults: Arc<Faults>) -> std::io::Result<()> {
-    let cut = faults.cut.notified();
+    let (cut, forgotten) = (faults.cut.notified(), faults.forget.notified());
     if faults.down.load(SeqCst) {
         return Ok(());
     }
@@ -146,11 +158,17 @@ async fn serve(client: TcpStream, faults: Arc<Faults>) -> std::io::Result<()> {
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) =
         (client.into_split(), server.into_split());
+    let requests = pump(from_client, to_server, &faults, true);
+    let replies = pump_replies(from_server, to_client, &faults);
+    tokio::pin!(cut, requests, replies);
     tokio::select! {
-        () = cut => Ok(()),
-        ended = pump(from_client, to_server, &faults, true) => ended,
-        ended = pump_replies(from_server, to_client, &faults) => ended,
+        biased;
+        () = &mut cut => return Ok(()),
+        () = forgotten => cut.await,
+        ended = &mut requests => ended?,
+        ended = &mut replies => ended?,
     }
+    Ok(())
 }
 
 async fn pump_replies(

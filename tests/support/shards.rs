@@ -24,9 +24,9 @@ use crate::{
     until,
 };
 
-pub struct Twemproxy {
+pub struct Twemproxy<const SHARDS: usize = 2> {
     pub port: u16,
-    pub shards: [Redis; 2],
+    pub shards: [Redis; SHARDS],
     _process: Process,
     _settings: NamedTempFile,
 }
@@ -35,11 +35,13 @@ impl Twemproxy {
     pub async fn start() -> Self {
         Self::over([Redis::start().await, Redis::start().await]).await
     }
+}
 
-    pub async fn over(shards: [Redis; 2]) -> Self {
+impl<const SHARDS: usize> Twemproxy<SHARDS> {
+    pub async fn over(shards: [Redis; SHARDS]) -> Self {
         let (mut settings, port) = (NamedTempFile::new().unwrap(), free_port());
-        let [first, second] = shards.each_ref().map(|shard| shard.port);
-        let servers = format!("    - 127.0.0.1:{first}:1\n    - 127.0.0.1:{second}:1");
+        let servers =
+            shards.each_ref().map(|it| format!("    - 127.0.0.1:{}:1", it.port)).join("\n");
         let pool = "  redis: true\n  hash: murmur\n  distribution: modula";
         writeln!(settings, "shop:\n  listen: 127.0.0.1:{port}\n{pool}\n  servers:\n{servers}")
             .unwrap();

@@ -131,9 +131,13 @@ impl Cluster {
 
     /// Three primaries, and a replica of the first that takes over after three seconds.
     pub async fn with_replica() -> (Self, Redis) {
+        Self::of_with_replica(3).await
+    }
+
+    pub async fn of_with_replica(count: usize) -> (Self, Redis) {
         let settings = "cluster-node-timeout 3000\ncluster-require-full-coverage no\n\
                         cluster-replica-validity-factor 0\nrepl-ping-replica-period 1";
-        let (cluster, replica) = tokio::join!(Self::of(3, settings), cluster_node(settings));
+        let (cluster, replica) = tokio::join!(Self::of(count, settings), cluster_node(settings));
         let primary = &cluster.nodes[0];
         let id: String = primary.query(&["CLUSTER", "MYID"]).await;
         replica.run(&format!("CLUSTER MEET 127.0.0.1 {}", primary.port)).await;
