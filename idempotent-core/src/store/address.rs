@@ -52,6 +52,25 @@ pub(super) fn scheme(text: &str) -> Option<String> {
     scheme.bytes().all(is_plain).then(|| scheme.to_ascii_lowercase())
 }
 
+/// Whether it has libpq's `name=value` between spaces. The other clients end their first value with
+/// a semicolon or a comma.
+pub(super) fn is_libpq(text: &str) -> bool {
+    let Some((name, value)) = text.split_once('=') else { return false };
+    let is_keyword = name.trim().bytes().all(|it| it.is_ascii_alphabetic() || it == b'_');
+    let value = value.trim_start();
+    let rest = match value.strip_prefix('\'') {
+        Some(quoted) => quoted.split_once('\'').map(|(_, rest)| rest),
+        None => value.find([' ', '\t', '\n', ';']).map(|end| &value[end..]),
+    };
+    let next = rest.and_then(|rest| rest.split_once('=')).map(|(next, _)| next);
+    let is_named =
+        |word: &str| ["host", "hostaddr", "dbname"].contains(&&*word.to_ascii_lowercase());
+    is_keyword
+        && next.is_none_or(|next| !next.contains([';', ',']))
+        && (next.is_some() || !text.contains(';'))
+        && text.split(|it: char| it == '=' || it.is_whitespace()).any(is_named)
+}
+
 /// .NET's `True` and `False`, and the other ways in which people write them.
 pub(super) fn flag(value: &str) -> Option<bool> {
     match value.to_ascii_lowercase().as_str() {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::{
     Store,
-    address::{AddressError, scheme, unwrapped},
+    address::{AddressError, is_libpq, scheme, unwrapped},
     memory::MemoryStore,
     redis::RedisStore,
 };
 
 const FORMS: &str = "write `memory:`, a redis://, postgres:// or memcached:// URL, \
-                     or a StackExchange.Redis or Npgsql connection string";
+                     or a StackExchange.Redis, Npgsql or libpq connection string";
 
 pub(crate) async fn to(address: &str) -> Result<Arc<dyn Store>, AddressError> {
     let address = unwrapped(address);
@@ -26,7 +26,7 @@ pub(crate) async fn to(address: &str) -> Result<Arc<dyn Store>, AddressError> {
         None if address.is_empty() => {
             Err(AddressError::invalid("store", format_args!("it is empty: {FORMS}")))
         }
-        None if is_npgsql(address) => postgres(address).await,
+        None if is_libpq(address) || is_npgsql(address) => postgres(address).await,
         _ => Ok(Arc::new(RedisStore::from_url(address)?)),
     }
 }
@@ -42,10 +42,7 @@ fn is_npgsql(address: &str) -> bool {
 
 #[cfg(feature = "postgres")]
 async fn postgres(address: &str) -> Result<Arc<dyn Store>, AddressError> {
-    let store = super::postgres::PostgresStore::new(super::postgres::address::pool(address)?);
-    // On a connection of its own, the cause is not hidden behind the pool's timeout.
-    store.migrate_apart().await.map_err(AddressError::unreachable)?;
-    Ok(Arc::new(store))
+    Ok(Arc::new(super::postgres::PostgresStore::connect(address).await?))
 }
 
 #[cfg(not(feature = "postgres"))]

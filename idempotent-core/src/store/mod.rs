@@ -13,10 +13,13 @@ mod listing;
 #[cfg(feature = "memcached")]
 pub(crate) mod memcached;
 pub(crate) mod memory;
+mod names;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 pub(crate) mod redis;
 mod stored;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::time::Duration;
 

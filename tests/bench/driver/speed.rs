@@ -1,7 +1,7 @@
 //! Throughput and latency. Contenders take turns, and each ratio is taken within one round.
 
 use idempotent_tests::{
-    memcached::Memcached, postgres::Postgres, redis::Redis, scale, topology::Cluster,
+    memcached::Memcached, postgres::Postgres, proxy::Proxy, redis::Redis, scale, topology::Cluster,
 };
 
 use crate::{
@@ -107,15 +107,19 @@ pub async fn shards() {
 
 pub async fn transaction() {
     let (postgres, load) = (Postgres::with("fsync = on").await, Load::SMALL.at("transaction"));
-    let rig = Rig::start(&postgres.url()).await;
-    let released = Rig::released(Redis::start().await, &postgres.url()).await;
-    let contenders = [
-        ("ours", &rig, load),
-        ("released", &released, load),
-        ("by hand", &rig, load.at("by-hand")),
-    ];
-    heading("One insert in a transaction, with fsync", "ours", load);
-    race(&contenders, false, 15).await;
+    let far = Proxy::to(postgres.port).await;
+    far.delay_replies(2);
+    for (port, place) in [(postgres.port, "on loopback"), (far.port, "2 ms on each reply")] {
+        let rig = Rig::start(&Postgres::url_at(port)).await;
+        let released = Rig::released(Redis::start().await, &Postgres::url_at(port)).await;
+        let contenders = [
+            ("ours", &rig, load),
+            ("released", &released, load),
+            ("by hand", &rig, load.at("by-hand")),
+        ];
+        heading(&format!("One insert in a transaction, with fsync, {place}"), "ours", load);
+        race(&contenders, false, 15).await;
+    }
 }
 
 pub async fn encryption() {

@@ -3,7 +3,7 @@
 //! Only the meta commands give an item's remaining time, and only the classic ones leave it in
 //! place when a write fails. So it reads and deletes with the first, and writes with the second.
 
-use std::{io, time::Duration};
+use std::{io, net::TcpStream, sync::Arc, time::Duration};
 
 use memcache::{
     ToMemcacheValue,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     record::Glimpse,
-    store::{Purpose, Record, Reply, Revision, StoreError, Stored},
+    store::{Purpose, Record, Reply, Revision, StoreError, Stored, names::Tie},
 };
 
 /// A blocked thread is given up on after this, whatever the engine's own limit.
@@ -29,6 +29,7 @@ pub(super) struct Client {
     classic: memcache::Client,
     meta: MetaClient,
     pub stats: Stats,
+    pub tie: Option<Arc<Tie>>,
 }
 
 pub(super) struct Write {
@@ -62,15 +63,23 @@ impl<W: io::Write> ToMemcacheValue<W> for &Flagged {
 }
 
 impl Client {
-    pub fn connect(address: &str, most: u32) -> Result<Self, StoreError> {
+    /// All its connections go to one of the name's addresses, since another may be another server.
+    pub fn connect(named: &str, most: u32) -> Result<Self, StoreError> {
+        let place = TcpStream::connect(named).and_then(|it| it.peer_addr()).map_err(failed)?;
+        let tie = named.rsplit_once(':').and_then(|(name, _)| Tie::of(name, place.ip()));
+        let address = &*place.to_string();
         let (stats, limit, seconds) =
             (Stats::of(address)?, Some(SOCKET_LIMIT), SOCKET_LIMIT.as_secs());
         let url = format!("memcache://{address}?protocol=ascii&tcp_nodelay=true&timeout={seconds}");
         let classic = memcache::Client::builder().add_server(url).map_err(failed)?;
         let classic = classic.with_connection_timeout(SOCKET_LIMIT).with_max_pool_size(most);
         let classic = classic.with_min_idle_conns(1).build().map_err(failed)?;
+        if classic.version().is_ok_and(|all| all.iter().any(|(_, version)| is_too_old(version))) {
+            return Err(StoreError::misconfigured("Memcached is too old: use 1.6.10 or later"));
+        }
         let meta = MetaClient::builder().max_idle(most as usize).connect_timeout(limit);
-        Ok(Self { classic, meta: meta.io_timeout(limit).connect(address).map_err(failed)?, stats })
+        let meta = meta.io_timeout(limit).connect(address).map_err(failed)?;
+        Ok(Self { classic, meta, stats, tie })
     }
 
     pub fn ping(&self) -> Result<(), StoreError> {
@@ -177,4 +186,19 @@ impl Client {
 
 fn reply(found: Option<Item>) -> Result<Reply, StoreError> {
     found.map(|item| Stored::decode(item.bytes, item.left)).transpose().map(Reply::from)
+}
+
+/// The meta commands had other replies before. A proxy's version is no number, and passes.
+fn is_too_old(version: &str) -> bool {
+    let numbers = version.split(['.', ' ', '-']).take(3).map(str::parse::<u32>);
+    numbers.collect::<Result<Vec<_>, _>>().is_ok_and(|it| it.len() == 3 && it < vec![1, 6, 10])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn versions_compare_as_numbers() {
+        let all = ["1.5.22 Ubuntu", "1.6.9", "1.6.10", "1.6.38", "1.10.0", "mcrouter 41.0"];
+        assert_eq!(all.map(super::is_too_old), [true, true, false, false, false, false]);
+    }
 }

@@ -3,11 +3,9 @@
 mod client;
 mod stats;
 
-use std::{
-    fmt,
-    sync::{Arc, OnceLock},
-};
+use std::{fmt, sync::Arc};
 
+use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
@@ -25,7 +23,7 @@ use crate::thread;
 /// Running work has this many, and all else as many again. The client blocks, so each is a thread.
 const CALLS_AT_ONCE: u32 = 24;
 
-/// Keeps records in one Memcached server, of version 1.6 or later.
+/// Keeps records in one Memcached server, of version 1.6.10 or later.
 ///
 /// Memcached forgets everything when it restarts, and a key whose record is lost runs again. It
 /// must be started with `-M`, unless the service allows eviction. It cannot list its records.
@@ -34,8 +32,28 @@ pub struct MemcachedStore(Arc<Server>);
 
 struct Server {
     address: String,
-    client: OnceLock<Client>,
+    client: Mutex<Option<Arc<Client>>>,
     turns: [Arc<Semaphore>; 2],
+}
+
+impl Server {
+    fn client(&self) -> Result<Arc<Client>, StoreError> {
+        let has_moved = |it: &mut Arc<Client>| it.tie.as_ref().is_some_and(|tie| tie.has_moved());
+        self.client.lock().take_if(has_moved);
+        if let Some(client) = &*self.client.lock() {
+            return Ok(client.clone());
+        }
+        let client = Client::connect(&self.address, 2 * CALLS_AT_ONCE)?;
+        Ok(self.client.lock().get_or_insert(Arc::new(client)).clone())
+    }
+
+    /// A server that fails is left as soon as its name has another address.
+    fn doubt(&self, client: &Arc<Client>, error: &StoreError) {
+        client.stats.doubt_after(error);
+        if error.is_outage && client.tie.as_ref().is_some_and(|tie| tie.was_missed()) {
+            self.client.lock().take_if(|it| Arc::ptr_eq(it, client));
+        }
+    }
 }
 
 impl MemcachedStore {
@@ -61,7 +79,7 @@ impl MemcachedStore {
             .and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(11211))));
         Ok(Self(Arc::new(Server {
             address: address.ok_or_else(|| invalid("write memcached://host[:port]"))?,
-            client: OnceLock::new(),
+            client: Mutex::default(),
             turns: [(); 2].map(|()| Arc::new(Semaphore::new(CALLS_AT_ONCE as usize))),
         })))
     }
@@ -81,16 +99,11 @@ impl MemcachedStore {
             let turn = timeout_at(send_by, turns.acquire_owned()).await.map_err(|_| unsent())?;
             let blocking = tokio::task::spawn_blocking(move || {
                 let _turn = turn;
-                let client = match server.client.get() {
-                    Some(client) => client,
-                    None => Client::connect(&server.address, 2 * CALLS_AT_ONCE)
-                        .map(|client| server.client.get_or_init(|| client))
-                        .map_err(StoreError::unapplied)?,
-                };
+                let client = server.client().map_err(StoreError::unapplied)?;
                 if send_by < Instant::now() {
                     return Err(unsent());
                 }
-                ask(client).inspect_err(|error| client.stats.doubt_after(error))
+                ask(&client).inspect_err(|error| server.doubt(&client, error))
             });
             blocking.await.map_err(failed)?
         });

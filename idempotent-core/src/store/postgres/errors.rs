@@ -3,6 +3,8 @@
 use crate::{Refusal, store::error::StoreError};
 
 const READ_ONLY: &str = "25006";
+/// Our own code, for a pinned connection that the relay could not make.
+pub(super) const TLS_FAILED: &str = "IDTLS";
 pub(super) const NOT_SERIALIZABLE: &str = "40001";
 
 /// How one of the store's own statements failed.
@@ -59,7 +61,9 @@ pub(super) fn explain(error: sqlx::Error) -> StoreError {
             "add `extra_float_digits` to the pooler's `ignore_startup_parameters`, \
              and give other settings with `ALTER ROLE`"
         }
-        (_, sqlx::Error::Tls(_) | sqlx::Error::Configuration(_)) => "check the TLS settings",
+        (TLS_FAILED, _) | (_, sqlx::Error::Tls(_) | sqlx::Error::Configuration(_)) => {
+            "check the TLS settings"
+        }
         (_, sqlx::Error::Io(io)) if io.to_string().contains("certificate") => {
             "check the TLS settings"
         }

@@ -1,7 +1,9 @@
 //! Records in PostgreSQL: one row each.
 
-pub(super) mod address;
+mod address;
+mod commit;
 mod errors;
+mod idle;
 mod pools;
 mod queue;
 mod slice;
@@ -29,8 +31,8 @@ use self::{
     transaction::Transactions,
 };
 use super::{
-    Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, async_trait, plain_calls,
-    within,
+    Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, address::AddressError,
+    async_trait, plain_calls, within,
 };
 use crate::thread;
 
@@ -57,10 +59,12 @@ struct Inner {
 }
 
 impl PostgresStore {
-    /// The SQL of each schema version, in order, for a migration tool of your own. Later
+    /// The SQL of each migration, in order, for a migration tool of your own. Later
     /// releases only append to it. The files are in this crate's `migrations` folder.
-    pub const MIGRATIONS: &[&str] =
-        &[include_str!("../../../migrations/0001_idempotent_records.sql")];
+    pub const MIGRATIONS: &[&str] = &[
+        include_str!("../../../migrations/0001_idempotent_records.sql"),
+        include_str!("../../../migrations/0002_private_tables.sql"),
+    ];
 
     /// A store on the service's own pool. Call [`migrate`](Self::migrate) before its first use.
     pub fn new(pool: PgPool) -> Self {
@@ -78,14 +82,20 @@ impl PostgresStore {
         migrate(&mut *self.0.queues.pools.service.acquire().await?).await
     }
 
-    /// As [`migrate`](Self::migrate), on a connection that is no pool's.
-    pub(super) async fn migrate_apart(&self) -> Result<(), StoreError> {
-        let pool = &self.0.queues.pools.service;
-        let connect =
-            async { PgConnection::connect_with(&pool.connect_options()).await.map_err(explain) };
-        let mut connection = within(pool.options().get_acquire_timeout(), connect).await?;
-        migrate(&mut connection).await.map_err(StoreError::unavailable)?;
-        connection.close().await.map_err(explain)
+    /// Migrates on a connection of its own, so that no cause is hidden behind the pool's timeout.
+    pub(super) async fn connect(address: &str) -> Result<Self, AddressError> {
+        let (pool, session) = address::pool(address)?;
+        let set_up = async {
+            let connect = async {
+                PgConnection::connect_with(&pool.connect_options()).await.map_err(explain)
+            };
+            let mut connection = within(pool.options().get_acquire_timeout(), connect).await?;
+            session.start(&mut connection).await.map_err(explain)?;
+            migrate(&mut connection).await.map_err(StoreError::unavailable)?;
+            connection.close().await.map_err(explain)
+        };
+        set_up.await.map_err(AddressError::unreachable)?;
+        Ok(Self::new(pool))
     }
 
     /// Deletes up to `limit` expired rows, and returns how many. Expired rows are ignored at once.

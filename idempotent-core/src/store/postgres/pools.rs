@@ -18,6 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     errors::{Failure, NOT_SERIALIZABLE, has_code, needs_new_connection, unsent},
+    idle::Turns,
     sql::Query,
 };
 use crate::store::StoreError;
@@ -34,6 +35,7 @@ pub(super) enum Lane {
 pub(super) struct Pools {
     pub service: PgPool,
     own: OnceLock<[PgPool; 2]>,
+    turns: [Arc<Turns>; 2],
     settings: Mutex<Arc<PgConnectOptions>>,
     /// Until then each statement gets a transaction with its own isolation level and time limit.
     careful_until: Mutex<Option<Instant>>,
@@ -42,7 +44,8 @@ pub(super) struct Pools {
 impl Pools {
     pub fn new(service: PgPool) -> Self {
         let settings = Mutex::new(service.connect_options());
-        Self { service, own: OnceLock::new(), settings, careful_until: Mutex::default() }
+        let (own, turns, careful_until) = Default::default();
+        Self { service, own, turns, settings, careful_until }
     }
 
     pub fn size(&self) -> u32 {
@@ -87,7 +90,9 @@ impl Pools {
         limit: Duration,
     ) -> Result<PoolConnection<Postgres>, StoreError> {
         // A task of its own, since the service's hooks may panic.
-        let acquired = tokio::spawn(timeout(limit, self.own(lane).acquire())).await;
+        let (pool, turns) = (self.own(lane).clone(), self.turns[lane as usize].clone());
+        let acquire = async move { turns.acquire(&pool, limit).await };
+        let acquired = tokio::spawn(timeout(limit, acquire)).await;
         let acquired = acquired.map_err(|error| StoreError::unavailable(error).unapplied())?;
         acquired.unwrap_or(Err(sqlx::Error::PoolTimedOut)).map_err(unsent)
     }
@@ -146,6 +151,6 @@ async fn fetch(
 }
 
 /// As PostgreSQL's settings take a time.
-pub(super) fn millis(time: Duration) -> u128 {
+fn millis(time: Duration) -> u128 {
     time.as_millis().clamp(1, i32::MAX as u128)
 }

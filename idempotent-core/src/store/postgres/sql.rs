@@ -129,24 +129,6 @@ pub(super) const RENEW: &str =
     SET token = excluded.token, sequence = excluded.sequence, expires_at = excluded.expires_at
     RETURNING true";
 
-/// Gives the handler's role and search path, and changes to the store's.
-///
-/// The record's row stays locked until the COMMIT. If that never comes, PostgreSQL ends the
-/// session, or each retry of the key would block one more connection.
-pub(super) const GO_HOME: &str = "SELECT current_setting('role'), current_setting('search_path'),
-    set_config('role', $1, true), set_config('search_path', $2, true),
-    set_config('idle_in_transaction_session_timeout', $3, true)";
-
-/// Says whether the row was still the owner's, and gives the handler's deferred checks their
-/// settings back. Unlike an UPDATE, it takes no predicate lock that would fail other transactions.
-pub(super) const SAVE: &str =
-    "INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at)
-    VALUES ($1, $2, $3, $4, statement_timestamp() + make_interval(secs => $5))
-    ON CONFLICT (name) DO UPDATE
-    SET token = $2, sequence = $3, record = $4, expires_at = excluded.expires_at
-    WHERE old.token = $6 AND old.sequence <= $7
-    RETURNING NOT xmax = '0', set_config('search_path', $9, true), set_config('role', $8, true)";
-
 pub(super) const PURGE: &str = concat!(
     "WITH purged AS (DELETE FROM idempotent_records WHERE name = ANY(ARRAY(
      SELECT name FROM idempotent_records old WHERE expires_at <= statement_timestamp() AND ",

@@ -5,6 +5,7 @@ pub(super) mod command;
 mod errors;
 pub(super) mod scan;
 pub(super) mod scripts;
+mod witness;
 
 use std::{error::Error, fmt, sync::Arc, time::Duration};
 
@@ -41,7 +42,7 @@ pub struct RedisStore {
 
 impl RedisStore {
     fn new(via: Via, replicas: Option<u32>) -> Self {
-        Self { client: Arc::new(Client::new(Source { via, replicas, tells: false.into() })) }
+        Self { client: Arc::new(Client::new(Source::new(via, replicas))) }
     }
 
     fn source(&self) -> &Source {

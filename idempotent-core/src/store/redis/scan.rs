@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use deadpool_redis::redis::{self, Cmd, Pipeline, Value};
+use futures::future::try_join_all;
 
 use super::{
     client::{
@@ -12,6 +13,7 @@ use super::{
         layout::{Layout, ask_for_slots},
     },
     errors::{explain, unexpected_reply},
+    witness::Witness,
 };
 use crate::{
     Refusal,
@@ -32,12 +34,14 @@ pub(crate) struct Search {
 }
 
 /// A primary: by its host, and for a Cluster pool by one of its slots.
-type Primary = (Host, u16);
+pub(super) type Primary = (Host, u16);
 
 #[derive(Default)]
 struct Cursor {
-    /// Those that are not done yet, the current one last. Empty before the first page.
-    primaries: Vec<Primary>,
+    /// Empty before the first page.
+    witnesses: Vec<Witness>,
+    /// How many of their primaries have been read.
+    done: usize,
     position: u64,
 }
 
@@ -46,17 +50,19 @@ pub(crate) fn list<'a>(client: &'a Client, listing: &'a Listing, search: Search)
     listing.pages(Cursor::default(), move |mut cursor| {
         let search = search.clone();
         async move {
-            if cursor.primaries.is_empty() {
-                cursor.primaries = primaries(client, &search.stem).await?;
+            if cursor.witnesses.is_empty() {
+                let primaries = primaries(client, &search.stem).await?;
+                cursor.witnesses = Witness::of_all(client, &primaries).await?;
             }
-            let (host, slot) = cursor.primaries.last().ok_or_else(unexpected_reply)?;
-            let node = client.router().node_at(host);
-            let session = node.general.session().await?;
-            let page = page(&session.connection, *slot, cursor.position, listing, &search).await;
+            let Some(Witness { connection, slot, .. }) = cursor.witnesses.get(cursor.done) else {
+                try_join_all(cursor.witnesses.iter().map(Witness::confirm)).await?;
+                return Ok((Vec::new(), None));
+            };
             let ids;
-            (ids, cursor.position) = page.inspect_err(|_| node.general.doubt(&session))?;
-            cursor.primaries.pop_if(|_| cursor.position == 0);
-            Ok((ids, (!cursor.primaries.is_empty()).then_some(cursor)))
+            (ids, cursor.position) =
+                page(connection, *slot, cursor.position, listing, &search).await?;
+            cursor.done += usize::from(cursor.position == 0);
+            Ok((ids, Some(cursor)))
         }
     })
 }

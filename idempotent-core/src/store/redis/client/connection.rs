@@ -11,10 +11,13 @@ use deadpool_redis::{
 use futures::{FutureExt, future::select_ok};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::store::names::Tie;
+
 #[derive(Clone)]
 pub(crate) enum Connection {
     Node {
         node: MultiplexedConnection,
+        tie: Option<Arc<Tie>>,
         _signing_in: Option<Arc<AbortOnDropHandle<()>>>,
     },
     /// From the service's own pool, which keeps its nodes' settings to itself.
@@ -32,13 +35,18 @@ pub(crate) enum Toward<'a> {
 
 impl From<MultiplexedConnection> for Connection {
     fn from(node: MultiplexedConnection) -> Self {
-        Self::Node { node, _signing_in: None }
+        Self::Node { node, tie: None, _signing_in: None }
     }
 }
 
 impl Connection {
     pub fn routes_by_itself(&self) -> bool {
         !matches!(self, Self::Node { .. })
+    }
+
+    /// Whether the name that it was opened by now leads elsewhere.
+    pub fn has_moved(&self) -> bool {
+        matches!(self, Self::Node { tie: Some(tie), .. } if tie.has_moved())
     }
 
     /// Sends the commands to one server, in order and on one connection. A server's error is a

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use deadpool_redis::redis::{
-    self, AsyncConnectionConfig, IntoConnectionInfo, RedisConnectionInfo, RedisResult, Value,
+    self, AsyncConnectionConfig, IntoConnectionInfo, RedisConnectionInfo, RedisResult,
     aio::MultiplexedConnection,
 };
 use tokio::{
@@ -19,7 +19,8 @@ use super::{
 };
 use crate::store::{
     StoreError,
-    redis::errors::{is_bad_login, unsent},
+    names::Tie,
+    redis::errors::{is_bad_login, turns_away, unsent},
 };
 
 /// Below the idle limits of cloud load balancers, which start at four minutes.
@@ -36,7 +37,8 @@ impl Dialler {
     pub async fn server(&self, host: &Host) -> Result<Connection, StoreError> {
         let login = &self.address.login;
         let Some(passwords) = self.passwords.clone() else {
-            return self.open(host, login).await.map(Connection::from).map_err(unsent);
+            let (node, tie) = self.open(host, login).await.map_err(unsent)?;
+            return Ok(Connection::Node { node, tie, _signing_in: None });
         };
         let mut password = passwords.get(None).await?;
         let mut opened = self.open(host, &login.clone().set_password(&password)).await;
@@ -44,9 +46,13 @@ impl Dialler {
             password = passwords.get(Some(&password)).await?;
             opened = self.open(host, &login.clone().set_password(&password)).await;
         }
-        let (node, user) = (opened.map_err(unsent)?, login.username().map(str::to_owned));
+        let ((node, tie), user) = (opened.map_err(unsent)?, login.username().map(str::to_owned));
         let task = tokio::spawn(passwords.keep_signed_in(node.clone(), user, password));
-        Ok(Connection::Node { node, _signing_in: Some(Arc::new(AbortOnDropHandle::new(task))) })
+        Ok(Connection::Node {
+            node,
+            tie,
+            _signing_in: Some(Arc::new(AbortOnDropHandle::new(task))),
+        })
     }
 
     /// Sentinels often have no password where their primary has one.
@@ -59,7 +65,7 @@ impl Dialler {
         if opened.as_ref().is_err_and(is_bad_login) {
             opened = self.open(host, &RedisConnectionInfo::default()).await;
         }
-        opened.map(Connection::from).map_err(|error| match is_bad_login(&error) {
+        opened.map(|(node, _)| node.into()).map_err(|error| match is_bad_login(&error) {
             true => StoreError::misconfigured(
                 "a Sentinel refused the login: set `sentinelPassword`, and `sentinelUser` if it has one",
             ),
@@ -71,29 +77,32 @@ impl Dialler {
         &self,
         host: &Host,
         login: &RedisConnectionInfo,
-    ) -> RedisResult<MultiplexedConnection> {
+    ) -> RedisResult<(MultiplexedConnection, Option<Arc<Tie>>)> {
         // twemproxy closes the connection on `CLIENT SETINFO`.
         let login = login.clone().set_skip_set_lib_name();
-        let mut node = match host {
+        let tie = |name, tcp: &TcpStream| {
+            Tie::of(name, tcp.peer_addr().ok().filter(|_| self.address.tunnel.is_none())?.ip())
+        };
+        let (tie, mut node) = match host {
             #[cfg(feature = "tls")]
             Host::Tcp(name, port) if self.address.tls => {
                 let tcp = async || self.tcp(name, *port).await;
-                start(super::tls::connect(&self.address, name, tcp).await?, &login).await?
+                let stream = super::tls::connect(&self.address, name, tcp).await?;
+                (tie(name, stream.get_ref().0), start(stream, &login).await?)
             }
-            Host::Tcp(name, port) => start(self.tcp(name, *port).await?, &login).await?,
-            other => {
-                #[cfg(feature = "tls")]
-                super::tls::provider();
-                let server = other.clone().into_connection_info()?.set_redis_settings(login);
+            Host::Tcp(name, port) => {
+                let stream = self.tcp(name, *port).await?;
+                (tie(name, &stream), start(stream, &login).await?)
+            }
+            socket => {
+                let server = socket.clone().into_connection_info()?.set_redis_settings(login);
                 let client = redis::Client::open(server)?;
-                client.get_multiplexed_async_connection_with_config(&config()).await?
+                (None, client.get_multiplexed_async_connection_with_config(&config()).await?)
             }
         };
-        match node.send_packed_command(&redis::cmd("PING")).await? {
-            Value::ServerError(error) if matches!(error.code(), "NOAUTH" | "DENIED") => {
-                Err(error.into())
-            }
-            _ => Ok(node),
+        match node.send_packed_command(&redis::cmd("PING")).await?.extract_error() {
+            Err(error) if turns_away(&error) => Err(error),
+            _ => Ok((node, tie)),
         }
     }
 

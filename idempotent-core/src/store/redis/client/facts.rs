@@ -50,9 +50,9 @@ const FIRST_BYTES: u64 = 4096;
 
 /// The default is what is assumed of a server that does not tell.
 #[derive(Clone, Default)]
-pub(super) struct Facts {
-    was_told: bool,
-    is_cluster: bool,
+pub(crate) struct Facts {
+    pub was_told: bool,
+    pub is_cluster: bool,
     evicts_by: Option<Arc<str>>,
     /// Whether a replica is past its first copy, and so can acknowledge a write.
     pub has_replica: bool,
@@ -179,6 +179,7 @@ async fn ask_with_care(
         Ok(Facts::default())
     };
     let (facts, _) = select(pin!(asked), pin!(ignored)).await.factor_first();
+    source.is_in_cluster.fetch_or(facts.as_ref().is_ok_and(|it| it.is_cluster), Relaxed);
     source.tells.store(facts.as_ref().is_ok_and(|it| it.was_told), Relaxed);
     facts
 }
@@ -219,7 +220,7 @@ impl Client {
         join_all(all).await.iter().flatten().try_for_each(|facts| facts.admit(call))
     }
 
-    async fn facts_at(&self, host: &Host, slot: u16) -> Result<Facts, StoreError> {
+    pub async fn facts_at(&self, host: &Host, slot: u16) -> Result<Facts, StoreError> {
         let session = self.router().node_at(host).general.session().await?;
         session.survey.facts(&session.connection, Toward::Slot(slot)).await.map_err(unsent)
     }

@@ -14,7 +14,10 @@ use super::{
     connection::{Connection, Toward},
     recent::{Ages, Recent},
 };
-use crate::store::{StoreError, redis::errors::unsent};
+use crate::store::{
+    StoreError,
+    redis::errors::{says, unsent},
+};
 
 const PROBES: usize = 32;
 
@@ -65,6 +68,11 @@ fn names(stems: &[&str]) -> Vec<String> {
     stems.iter().cycle().take(PROBES).map(name).collect()
 }
 
+/// Redis Enterprise puts `ERR` before it.
+fn is_cross_slot(reply: &Value) -> bool {
+    matches!(reply, Value::ServerError(error) if says(&error.clone().into(), "CROSSSLOT"))
+}
+
 async fn probe(connection: Connection, names: Vec<String>) -> RedisResult<Keyspace> {
     let send = |commands| connection.send_all(commands, Toward::Any);
     let (mut writes, mut check) = (Pipeline::new(), Pipeline::new());
@@ -85,10 +93,25 @@ async fn probe(connection: Connection, names: Vec<String>) -> RedisResult<Keyspa
     };
     match () {
         () if error("MOVED") || error("ASK") => Ok(Keyspace::Cluster),
-        () if error("CROSSSLOT") => Ok(Keyspace::Slots),
+        () if replies.iter().any(is_cross_slot) => Ok(Keyspace::Slots),
         () => {
             Value::Array(replies).extract_error()?;
             Ok(if sees_all { Keyspace::One } else { Keyspace::Shards })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use deadpool_redis::redis::parse_redis_value;
+
+    #[test]
+    fn a_script_over_several_slots_is_refused_in_two_spellings() {
+        for (reply, is) in
+            [("CROSSSLOT Keys", true), ("ERR CROSSSLOT Keys", true), ("ERR no", false)]
+        {
+            let reply = parse_redis_value(format!("-{reply}\r\n").as_bytes()).unwrap();
+            assert_eq!(super::is_cross_slot(&reply), is, "{reply:?}");
         }
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use deadpool_redis::redis::{self, Pipeline, RedisResult, Value};
 use futures::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     address::Host,
@@ -20,12 +20,16 @@ use super::{
 use crate::store::{
     StoreError,
     redis::errors::{unexpected_reply, unsent},
+    within,
 };
 
 /// How long the other servers have, once one has answered.
 const GRACE: Duration = Duration::from_millis(100);
-/// How many of a Cluster's nodes are asked at once.
-const NODES_ASKED: usize = 4;
+/// How long the only node in the address has, before the rest of its Cluster is asked.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// What a Cluster that prefers host names calls a node that has none.
+pub(super) const UNNAMED: &str = "?";
 
 const ALL_SLOTS: RangeInclusive<u16> = 0..=16383;
 
@@ -35,11 +39,13 @@ pub(crate) struct Layout {
     /// The Sentinels' count of failovers.
     pub epoch: u64,
     pub is_cluster: bool,
+    /// Every known node of the Cluster, replicas too.
+    nodes: Vec<Host>,
 }
 
 impl Layout {
     pub fn one(host: Host) -> Self {
-        Self { shards: vec![(ALL_SLOTS, host)], epoch: 0, is_cluster: false }
+        Self { shards: vec![(ALL_SLOTS, host)], epoch: 0, is_cluster: false, nodes: Vec::new() }
     }
 
     /// The primary of a slot, which is worked out only if there is a choice.
@@ -58,32 +64,47 @@ impl Layout {
         all
     }
 
-    /// Reads the reply to `CLUSTER SLOTS`. A node that it gives no name is on the host that was asked.
+    /// Reads the reply to `CLUSTER SLOTS`.
     pub fn of_cluster(reply: &Value, asked: &Host) -> Result<Self, StoreError> {
-        let shard = |row: &Value| {
-            let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] =
-                row.as_sequence()?
+        let (mut shards, mut nodes) = (Vec::new(), Vec::new());
+        for row in reply.as_sequence().ok_or_else(unexpected_reply)? {
+            let Some([Value::Int(first), Value::Int(last), primary, replicas @ ..]) =
+                row.as_sequence()
             else {
-                return None;
+                return Err(unexpected_reply());
             };
-            let [name, Value::Int(port), ..] = &primary[..] else { return None };
-            let name: String = redis::from_redis_value_ref(name).unwrap_or_default();
-            let slots = (*first).try_into().ok()?..=(*last).try_into().ok()?;
-            Some((slots, host_beside(asked, &name, (*port).try_into().ok()?)))
-        };
-        let shards = reply.as_sequence().and_then(|rows| rows.iter().map(shard).collect());
-        let mut shards: Vec<_> = shards.ok_or_else(unexpected_reply)?;
+            let primary = node_in_slots(primary, asked).ok_or_else(|| {
+                StoreError::misconfigured(
+                    "a Cluster node has no address: give it a `cluster-announce-hostname`",
+                )
+            })?;
+            nodes.extend(replicas.iter().filter_map(|it| node_in_slots(it, asked)));
+            nodes.push(primary.clone());
+            let slot = |it: &i64| u16::try_from(*it).map_err(|_| unexpected_reply());
+            shards.push((slot(first)?..=slot(last)?, primary));
+        }
         shards.sort_by_key(|(slots, _)| *slots.start());
         match shards.is_empty() {
             true => Err(StoreError::unavailable("the Cluster has no slots")),
-            false => Ok(Self { shards, epoch: 0, is_cluster: true }),
+            false => Ok(Self { shards, epoch: 0, is_cluster: true, nodes }),
         }
     }
 }
 
+fn node_in_slots(node: &Value, asked: &Host) -> Option<Host> {
+    let [name, Value::Int(port), rest @ ..] = node.as_sequence()? else { return None };
+    let mut name: String = redis::from_redis_value_ref(name).unwrap_or_default();
+    if name == UNNAMED {
+        let details = redis::from_redis_value_ref::<HashMap<String, String>>(rest.get(1)?);
+        name = details.ok()?.remove("ip")?;
+    }
+    Some(host_beside(asked, &name, (*port).try_into().ok()?))
+}
+
+/// A node with an empty name is on the host that was asked.
 pub(super) fn host_beside(asked: &Host, name: &str, port: u16) -> Host {
     match (asked, name) {
-        (Host::Tcp(own, _), "" | "?") => Host::Tcp(own.clone(), port),
+        (Host::Tcp(own, _), "") => Host::Tcp(own.clone(), port),
         _ => Host::Tcp(name.trim_matches(['[', ']']).to_owned(), port),
     }
 }
@@ -97,6 +118,17 @@ pub(super) fn slot_of(key: &[u8]) -> u16 {
 
 pub(crate) async fn ask_for_slots(connection: &Connection) -> RedisResult<Value> {
     connection.ask(redis::cmd("CLUSTER").arg("SLOTS"), Toward::Any).await
+}
+
+pub(super) async fn role_of(connection: &Connection) -> RedisResult<String> {
+    let reply = connection.ask(&redis::cmd("ROLE"), Toward::Any).await?;
+    let role = reply.as_sequence().and_then(<[Value]>::first);
+    Ok(role.and_then(|it| redis::from_redis_value_ref(it).ok()).unwrap_or_default())
+}
+
+async fn told_by(dialler: &Dialler, host: &Host) -> Result<Layout, StoreError> {
+    let slots = ask_for_slots(&dialler.server(host).await?).await;
+    Layout::of_cluster(&slots.map_err(unsent)?, host)
 }
 
 /// The first answer, and those that come soon after it. Fails only if all do, and then rather
@@ -123,22 +155,36 @@ async fn answers<T>(
     Err(failure)
 }
 
-/// Asks a few of the nodes that are known, so that one that hangs costs nothing.
+/// Asks one known node after another until any answers, so that one that hangs costs little.
 pub(super) async fn of_cluster(
     dialler: &Dialler,
     known: Option<&Layout>,
 ) -> Result<Layout, StoreError> {
-    let known = known.into_iter().flat_map(|it| &it.shards).map(|(_, host)| host);
+    let known = known.into_iter().flat_map(|it| &it.nodes);
     let (mut hosts, random) =
         (Vec::from_iter(known.chain(&dialler.address.hosts)), RandomState::new());
     hosts.sort_by_cached_key(|host| random.hash_one(host.to_string()));
     hosts.dedup();
-    let ask = |host| async move {
-        let slots = ask_for_slots(&dialler.server(host).await?).await;
-        Layout::of_cluster(&slots.map_err(unsent)?, host)
+    let ask = |(nth, host)| async move {
+        sleep(GRACE / 2 * nth).await;
+        told_by(dialler, host).await
     };
-    let asked = Vec::from_iter(hosts.into_iter().take(NODES_ASKED).map(ask));
+    let asked = Vec::from_iter((0..).zip(hosts).map(ask));
     answers(asked, Duration::ZERO).await?.pop().ok_or_else(unexpected_reply)
+}
+
+/// For a Cluster's node that has had every key so far. Its name in the address may be the only one
+/// that works from here, so the others are noted, and asked only once it fails.
+pub(super) async fn of_named_node(
+    dialler: &Dialler,
+    named: &Host,
+    known: Option<&Layout>,
+) -> Result<Layout, StoreError> {
+    match within(PATIENCE, told_by(dialler, named)).await {
+        Ok(Layout { nodes, .. }) => Ok(Layout { nodes, ..Layout::one(named.clone()) }),
+        Err(_) if known.is_some_and(|it| it.nodes.len() > 1) => of_cluster(dialler, known).await,
+        Err(_) => Ok(Layout::one(named.clone())),
+    }
 }
 
 /// Several hosts may be a Cluster's nodes, a primary with its replicas, or proxies.
@@ -155,10 +201,9 @@ pub(super) async fn of_hosts(
         if let Ok(slots) = ask_for_slots(&connection).await {
             return Layout::of_cluster(&slots, host);
         }
-        let role = connection.ask(&redis::cmd("ROLE"), Toward::Any).await.map_err(unsent)?;
-        match role.as_sequence().and_then(<[Value]>::first) {
-            Some(Value::BulkString(role)) if role == b"master" => Ok(Layout::one(host.clone())),
-            Some(Value::BulkString(role)) if role == b"sentinel" => {
+        match &*role_of(&connection).await.map_err(unsent)? {
+            "master" => Ok(Layout::one(host.clone())),
+            "sentinel" => {
                 Err(StoreError::misconfigured("the Redis hosts are Sentinels: add `serviceName`"))
             }
             _ => Err(StoreError::unavailable("none of the Redis servers is a primary")),

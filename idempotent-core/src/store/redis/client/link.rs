@@ -7,10 +7,11 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use deadpool_redis::redis;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
-    Handshake, address::Host, connection::Toward, facts::Survey, handshake, node::Window,
-    session::Session, source::Source,
+    Handshake, address::Host, connection::Toward, facts::Survey, handshake, layout::role_of,
+    node::Window, session::Session, source::Source,
 };
 use crate::store::{
     StoreError,
@@ -22,6 +23,10 @@ const GRACE: Duration = Duration::from_millis(250);
 
 /// How long a refusal of `WAIT` is believed.
 const ASK_FOR_WAIT_AFTER: Duration = Duration::from_secs(10);
+
+/// Where a move of the server's name cannot be seen, a session of the first age is replaced in the
+/// background. From the second, calls wait for that.
+const RENEW_AFTER: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(25)];
 
 pub(crate) struct Link {
     source: Arc<Source>,
@@ -36,6 +41,8 @@ pub(crate) struct Link {
 struct Sessions {
     open: Option<Arc<Session>>,
     next: Option<Handshake<Arc<Session>>>,
+    /// When a new one was last tried, if they are replaced by age.
+    tried_at: Option<Instant>,
 }
 
 impl Link {
@@ -49,11 +56,19 @@ impl Link {
     }
 
     pub async fn session(self: &Arc<Self>) -> Result<Arc<Session>, StoreError> {
-        let next = match &mut *self.sessions.lock() {
-            Sessions { open: Some(session), .. } => return Ok(session.clone()),
-            Sessions { next, .. } => next.get_or_insert_with(|| self.start(None)).clone(),
+        let (old, next) = {
+            let Sessions { open, next, tried_at } = &mut *self.sessions.lock();
+            open.take_if(|session| session.connection.has_moved());
+            let age = tried_at.map_or(Duration::ZERO, |at| at.elapsed());
+            if age > RENEW_AFTER[0] && next.is_none() {
+                *next = Some(self.start(None));
+            }
+            match open {
+                Some(session) if age < RENEW_AFTER[1] => return Ok(session.clone()),
+                _ => (open.clone(), next.get_or_insert_with(|| self.start(None)).clone()),
+            }
         };
-        next.await
+        next.await.or_else(|error| old.ok_or(error))
     }
 
     /// A session that can wait for replicas. `None` if the server has lately refused `WAIT`.
@@ -65,14 +80,15 @@ impl Link {
 
     /// Drops a session that has broken, or leads to the wrong server.
     pub fn close(&self, session: &Arc<Session>) {
-        let Sessions { open, next } = &mut *self.sessions.lock();
-        open.take_if(|open| Arc::ptr_eq(open, session) && next.is_none());
+        let Sessions { open, next, .. } = &mut *self.sessions.lock();
+        let still_serves = next.is_some() && session.connection.routes_by_itself();
+        open.take_if(|open| Arc::ptr_eq(open, session) && !still_serves);
     }
 
     /// A call went unanswered. The server may be slow, or gone without a word. Or this thread was
     /// blocked, so the session is kept if it answers now.
     pub fn doubt(self: &Arc<Self>, session: &Arc<Session>) {
-        let Sessions { open, next } = &mut *self.sessions.lock();
+        let Sessions { open, next, .. } = &mut *self.sessions.lock();
         if next.is_none() && open.as_ref().is_some_and(|open| Arc::ptr_eq(open, session)) {
             // A Cluster pool's connection still serves its other nodes, and only a new one
             // learns of a failover.
@@ -83,7 +99,8 @@ impl Link {
     fn start(self: &Arc<Self>, doubted: Option<Arc<Session>>) -> Handshake<Arc<Session>> {
         let link = self.clone();
         handshake(self.clone().first_to_answer(doubted), move |opened| {
-            let Sessions { open, next } = &mut *link.sessions.lock();
+            let Sessions { open, next, tried_at } = &mut *link.sessions.lock();
+            *tried_at = link.source.hides_name().then(Instant::now);
             (*open, *next) = (opened.clone().ok().or(open.take()), None);
         })
     }
@@ -106,6 +123,9 @@ impl Link {
 
     async fn open(&self) -> Result<Arc<Session>, StoreError> {
         let connection = self.source.open(&self.host).await?;
+        if self.source.has_sentinels() && role_of(&connection).await.is_ok_and(|it| it == "slave") {
+            return Err(StoreError::unavailable("the Sentinels name a replica as the primary"));
+        }
         let survey = Survey::new(&self.source, &self.host);
         if self.replicas > 0
             && let Err(error) = connection.ask(redis::cmd("WAIT").arg(0).arg(1), Toward::Any).await

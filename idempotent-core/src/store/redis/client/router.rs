@@ -14,7 +14,7 @@ use super::{
     link::Link,
     node::Node,
     session::Session,
-    topology::{FRESH_FOR, Topology},
+    topology::Topology,
 };
 use crate::store::{
     StoreError,
@@ -74,14 +74,12 @@ impl Router {
 
     async fn layout(self: &Arc<Self>) -> Result<Arc<Layout>, StoreError> {
         if let Some((layout, asked_at)) = self.topology.latest() {
-            if !self.topology.source.has_sentinels() {
-                return Ok(layout);
-            }
+            let Some(lifetime) = self.topology.lifetime(asked_at) else { return Ok(layout) };
             let age = self.failed_at.lock().map_or(asked_at, |it| it.max(asked_at)).elapsed();
-            if age > FRESH_FOR {
+            if age > lifetime {
                 self.doubt();
             }
-            if age < TRUST_SENTINELS_FOR {
+            if age < TRUST_SENTINELS_FOR || !self.topology.source.has_sentinels() {
                 return Ok(layout);
             }
         }

@@ -10,7 +10,7 @@ use super::{
     Client,
     connection::Toward,
     facts::{Facts, holds},
-    layout::host_beside,
+    layout::{UNNAMED, host_beside},
     link::Link,
     node::Node,
     router::Router,
@@ -74,7 +74,13 @@ impl Sending<'_> {
                         self.router.doubt();
                     }
                     let (name, port) = to.rsplit_once(':').unwrap_or_default();
-                    self.router.node_at(&host_beside(&node.host, name, port.parse().unwrap_or(0)))
+                    if name == UNNAMED {
+                        self.queued(self.router.read().0).await?;
+                        self.route().await?
+                    } else {
+                        let port = port.parse().unwrap_or(0);
+                        self.router.node_at(&host_beside(&node.host, name, port))
+                    }
                 }
                 Err(Failure::Redis(error)) => {
                     self.may_have_landed |= error.code().is_none();

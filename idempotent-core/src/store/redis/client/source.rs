@@ -31,9 +31,23 @@ pub(crate) struct Source {
     pub replicas: Option<u32>,
     /// Whether the last `INFO` was answered.
     pub tells: AtomicBool,
+    /// Whether an `INFO` has said that its server is in a Cluster.
+    pub is_in_cluster: AtomicBool,
 }
 
 impl Source {
+    pub fn new(via: Via, replicas: Option<u32>) -> Self {
+        Self { via, replicas, tells: false.into(), is_in_cluster: false.into() }
+    }
+
+    /// Whether another looks the server's name up, so that only a new connection shows a move.
+    pub fn hides_name(&self) -> bool {
+        match &self.via {
+            Via::Address(dialler) => dialler.address.tunnel.is_some(),
+            other => matches!(other, Via::Pool(_)),
+        }
+    }
+
     pub fn has_sentinels(&self) -> bool {
         match &self.via {
             Via::Address(dialler) => dialler.address.sentinel.is_some(),
@@ -60,7 +74,7 @@ impl Source {
         };
         #[cfg(feature = "tls")]
         if !matches!(self.via, Via::Address(_)) {
-            super::tls::provider();
+            crate::store::tls::provider();
         }
         match &self.via {
             Via::Address(dialler) => dialler.server(host).await,

@@ -3,7 +3,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -20,14 +20,18 @@ use super::{
 use crate::store::StoreError;
 
 /// A layout that is younger than this is not asked for again.
-pub(super) const FRESH_FOR: Duration = Duration::from_millis(250);
+const FRESH_FOR: Duration = Duration::from_millis(250);
 
 /// A Sentinel that lags must not lead back to the old primary. After this, one that was reset may.
 const KEEP_EPOCH_FOR: Duration = Duration::from_secs(30);
 
+/// A Cluster in use is asked this often for its nodes, since no error tells of a new replica.
+const LIST_NODES_EVERY: Duration = Duration::from_secs(10);
+
 pub(crate) struct Topology {
     pub source: Arc<Source>,
     is_cluster: AtomicBool,
+    first_asked: OnceLock<Instant>,
     /// With the time at which it was asked for.
     latest: RwLock<Option<(Arc<Layout>, Instant)>>,
 }
@@ -35,7 +39,8 @@ pub(crate) struct Topology {
 impl Topology {
     pub fn new(source: Source) -> Self {
         let is_cluster = source.is_cluster_pool().into();
-        Self { source: Arc::new(source), is_cluster, latest: RwLock::default() }
+        let (first_asked, latest) = Default::default();
+        Self { source: Arc::new(source), is_cluster, first_asked, latest }
     }
 
     pub fn latest(&self) -> Option<(Arc<Layout>, Instant)> {
@@ -44,6 +49,22 @@ impl Topology {
 
     pub fn is_cluster(&self) -> bool {
         self.is_cluster.load(Relaxed)
+    }
+
+    fn follows_nodes(&self) -> bool {
+        cfg!(feature = "cluster")
+            && matches!(self.source.via, Via::Address(_))
+            && (self.is_cluster() || self.source.is_in_cluster.load(Relaxed))
+    }
+
+    /// For how long a layout serves before it is read again in the background. `None` if only a
+    /// fault says when. A Cluster is asked more often at first, when it may still be forming.
+    pub(super) fn lifetime(&self, asked_at: Instant) -> Option<Duration> {
+        if self.source.has_sentinels() {
+            return Some(FRESH_FOR);
+        }
+        let first = self.first_asked.get().filter(|_| self.follows_nodes())?;
+        Some((asked_at - *first).clamp(FRESH_FOR, LIST_NODES_EVERY))
     }
 
     /// Notes that a node has only some of the keys, if the store can follow it to the others.
@@ -66,6 +87,7 @@ impl Topology {
     /// Brings the layout up to date.
     pub(super) async fn read(&self, sentinels: &Sentinels) -> Result<(), StoreError> {
         let (known, asked) = (self.latest(), Instant::now());
+        self.first_asked.get_or_init(|| asked);
         if let Some((known, at)) = &known
             && at.elapsed() < FRESH_FOR
             && known.is_cluster == self.is_cluster()
@@ -96,6 +118,7 @@ impl Topology {
             Via::Address(dialler) => match &dialler.address.hosts[..] {
                 _ if self.source.has_sentinels() => sentinels.primary(dialler).await,
                 _ if self.is_cluster() => layout::of_cluster(dialler, known).await,
+                [only] if self.follows_nodes() => layout::of_named_node(dialler, only, known).await,
                 [only] => Ok(Layout::one(only.clone())),
                 _ => layout::of_hosts(dialler, known).await,
             },
@@ -103,11 +126,21 @@ impl Topology {
             #[cfg(feature = "sentinel")]
             Via::SentinelPool(_) => {
                 use deadpool_redis::redis::{InfoDict, cmd, from_redis_value};
+
+                use crate::store::redis::errors::{is_passing, unsent};
                 let primary = self.source.open(&Host::Tcp(String::new(), 0)).await?;
                 let info =
                     primary.ask(cmd("INFO").arg("server"), super::connection::Toward::Any).await;
-                let info = info.ok().and_then(|info| from_redis_value::<InfoDict>(info).ok());
-                let id = info.and_then(|info| info.get("run_id")).unwrap_or_default();
+                let info = match info {
+                    Err(error) if is_passing(&error) => return Err(unsent(error)),
+                    info => info.ok().and_then(|info| from_redis_value::<InfoDict>(info).ok()),
+                };
+                let id = info.and_then(|info| info.get("run_id")).ok_or_else(|| {
+                    StoreError::misconfigured(
+                        "a Sentinel pool needs `INFO` to notice a failover: give its user `+info`, \
+                         or use `RedisStore::from_url`",
+                    )
+                })?;
                 Ok(Layout::one(Host::Tcp(id, 0)))
             }
             _ => Ok(Layout::one(Host::Tcp(String::new(), 0))),

@@ -29,7 +29,8 @@ const NEEDED: &str = "$auth $del $eval $evalsha $get $mget $ping $pttl $select $
 const AZURE_MANAGED: &str = ".redis.azure.net .redis.chinacloudapi.cn .redis.usgovcloudapi.net \
     .redis.sovcloud-api.de .redis.sovcloud-api.fr .redisenterprise.cache.azure.net";
 const AZURE_CACHE: &str = ".redis.cache.windows.net .redis.cache.chinacloudapi.cn \
-    .redis.cache.usgovcloudapi.net .redis.cache.cloudapi.de";
+    .redis.cache.usgovcloudapi.net .redis.cache.cloudapi.de .redis.cache.sovcloud-api.de \
+    .redis.cache.sovcloud-api.fr";
 
 /// A server's place. Whether TLS is used is the address's to say.
 pub(crate) type Host = ConnectionAddr;
@@ -43,6 +44,9 @@ pub(crate) struct Address {
     /// The name on the certificate, where it is not the host's.
     #[cfg_attr(not(feature = "tls"), allow(dead_code))]
     pub tls_name: Option<String>,
+    /// Whether any certificate will do.
+    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
+    pub trusts_anyone: bool,
     /// An HTTP proxy to connect through.
     pub tunnel: Option<(String, u16)>,
     /// Whether the hosts are proxies, any of which will do.
@@ -85,20 +89,29 @@ fn url(text: &str, scheme: &str) -> Result<Address, AddressError> {
              with special characters in the password percent-encoded",
         )
     })?;
-    let host = match server.addr().clone() {
-        Host::TcpTls { host, port, insecure: false, .. } => Host::Tcp(host, port),
-        host => host,
+    let (host, trusts_anyone) = match server.addr().clone() {
+        Host::TcpTls { host, port, insecure, .. } => (Host::Tcp(host, port), insecure),
+        host => (host, false),
     };
-    let (hosts, login) = (vec![host], server.redis_settings().clone());
+    let (hosts, login) = (vec![host], signing_in(server.redis_settings().clone()));
     Ok(Address {
         hosts,
         login,
         tls,
         tls_name: None,
+        trusts_anyone,
         tunnel: None,
         are_proxies: false,
         sentinel: None,
     })
+}
+
+/// Without a password, redis-rs would stay the user `default`.
+fn signing_in(login: RedisConnectionInfo) -> RedisConnectionInfo {
+    match (login.username(), login.password()) {
+        (Some(user), None) if user != "default" => login.set_password(""),
+        _ => login,
+    }
 }
 
 fn is_among(words: &str, word: &str) -> bool {
@@ -143,7 +156,7 @@ fn connection_string(text: &str) -> Result<Address, AddressError> {
     let login = |user: Option<&str>, password: Option<&str>| {
         let login =
             user.into_iter().fold(RedisConnectionInfo::default(), |it, user| it.set_username(user));
-        password.into_iter().fold(login, |it, password| it.set_password(password))
+        signing_in(password.into_iter().fold(login, |it, password| it.set_password(password)))
     };
 
     let endpoints: Vec<_> =
@@ -188,6 +201,7 @@ fn connection_string(text: &str) -> Result<Address, AddressError> {
         login: login(option("user"), option("password")).set_db(database.into()),
         tls,
         tls_name: option("sslHost").map(str::to_owned),
+        trusts_anyone: false,
         tunnel: tunnel.transpose()?,
         are_proxies,
         sentinel,

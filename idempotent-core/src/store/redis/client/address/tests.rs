@@ -58,6 +58,8 @@ fn azures_hosts_get_tls_unless_it_is_turned_off() {
     for (text, tls) in [
         ("shop.westeurope.redis.azure.net:10000", true),
         ("SHOP.Redis.Cache.Windows.Net:6380", true),
+        ("shop.redis.cache.sovcloud-api.de:6380", true),
+        ("shop.redis.sovcloud-api.fr:10000", true),
         ("10.0.0.4:10000,defaults=amr", true),
         ("shop.redis.cache.windows.net:6379", false),
         ("shop.redis.cache.windows.net:6380,ssl=no", false),

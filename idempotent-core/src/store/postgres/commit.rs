@@ -1,0 +1,98 @@
+//! Saves a record and commits in one message, which spares round trips and holds no row's lock
+//! across the network.
+//!
+//! Such a message takes no parameters. So it holds only numbers, and text and bytes in hex.
+
+use std::{sync::Arc, time::Duration};
+
+use sqlx::{AssertSqlSafe, Executor, PgConnection, postgres::PgTransactionManager as Manager};
+use sqlx_core::transaction::TransactionManager as _;
+
+use crate::store::{Record, RecordId, Revision};
+
+/// A record, with the revision that it replaces and the time for which to keep it.
+pub(crate) type Save<'a> = (&'a RecordId, Revision, &'a Record, Duration);
+
+/// PostgreSQL reads a larger record faster as a parameter.
+const MOST_IN_TEXT: usize = 32 << 10;
+
+/// It is no number, so the statement that reads it as one fails, and the `COMMIT` is not run.
+const FENCED_OUT: &str = "idempotent: fenced out";
+
+/// The statement that changes to the role and the search path under which the store has its table.
+#[derive(Clone)]
+pub(super) struct Home(Arc<str>);
+
+impl Home {
+    pub fn new(role: &str, path: &str) -> Self {
+        let (role, path) = (text(role), text(path));
+        Self(
+            format!(
+                "SELECT set_config('role', {role}, true), set_config('search_path', {path}, true)"
+            )
+            .into(),
+        )
+    }
+}
+
+fn text(text: &str) -> String {
+    format!("convert_from(decode('{}', 'hex'), 'UTF8')", hex::encode(text))
+}
+
+/// sqlx logs the text of a slow statement as a warning.
+fn may_be_logged() -> bool {
+    tracing::enabled!(target: "sqlx::query", tracing::Level::WARN)
+        || log::log_enabled!(target: "sqlx::query", log::Level::Warn)
+}
+
+/// Gives false, and leaves the transaction failed, if the record's row is no longer the owner's.
+pub(super) async fn send(
+    connection: &mut PgConnection,
+    Home(go_home): &Home,
+    save: Option<Save<'_>>,
+) -> Result<bool, sqlx::Error> {
+    let save = match save {
+        Some(save) => format!("{go_home}; {};", saving(connection, save).await?),
+        None => String::new(),
+    };
+    // The first statement runs the handler's deferred checks under the handler's settings. It also
+    // fails in an aborted transaction, whose COMMIT would be answered as if all were well.
+    let message = format!("SET CONSTRAINTS ALL IMMEDIATE; {save} COMMIT; BEGIN");
+    match connection.execute(AssertSqlSafe(message)).await {
+        // sqlx counts a transaction as open until it ends one itself, so it is left an empty one.
+        Ok(_) => Manager::start_rollback(connection),
+        Err(sqlx::Error::Database(error)) if error.message().contains(FENCED_OUT) => {
+            return Ok(false);
+        }
+        Err(error) => return Err(error),
+    }
+    Ok(true)
+}
+
+/// Unlike an UPDATE, this takes no predicate lock that would fail other transactions.
+async fn saving(
+    connection: &mut PgConnection,
+    (id, expected, record, keep): Save<'_>,
+) -> Result<String, sqlx::Error> {
+    let bytes = record.to_bytes();
+    let bytes = if bytes.len() <= MOST_IN_TEXT && (record.sealed.is_some() || !may_be_logged()) {
+        format!("'{}'", hex::encode(bytes))
+    } else {
+        let set =
+            sqlx::query("SELECT set_config('idempotent.record', encode($1, 'hex'), true) IS NULL");
+        set.bind(bytes).execute(connection).await?;
+        "current_setting('idempotent.record')".to_owned()
+    };
+    let (name, seconds) = (text(&id.name()), keep.as_secs_f64());
+    let (token, sequence) = (record.revision.token.cast_signed(), record.revision.sequence);
+    let (old_token, old_sequence) = (expected.token.cast_signed(), expected.sequence);
+    Ok(format!(
+        "WITH saved AS (INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at) \
+         VALUES ({name}, {token}, {sequence}, decode({bytes}, 'hex'), \
+         statement_timestamp() + make_interval(secs => {seconds})) \
+         ON CONFLICT (name) DO UPDATE SET token = excluded.token, sequence = excluded.sequence, \
+         record = excluded.record, expires_at = excluded.expires_at \
+         WHERE old.token = {old_token} AND old.sequence <= {old_sequence} RETURNING NOT xmax = '0' AS was_ours) \
+         SELECT (CASE WHEN (SELECT was_ours FROM saved) THEN '1' ELSE '{FENCED_OUT}' END)::int"
+    ))
+}
