@@ -74,8 +74,9 @@ async fn large_replays_hold_up_no_renewal_and_leave_no_load_behind() {
     let (is_over, replays) = (Cell::new(false), Cell::new(0));
     let client = async |_| {
         while !is_over.get() {
-            let reply = server.keyed("/large", "k").await;
-            replays.set(replays.get() + usize::from(reply.is_replay()));
+            // The server closes a connection whose client is this slow to send again.
+            let reply = server.post("/large").key("k").try_send().await;
+            replays.set(replays.get() + usize::from(reply.is_ok_and(|it| it.is_replay())));
         }
     };
     let retries = RefCell::new(Vec::new());

@@ -9,7 +9,8 @@ mod uploads;
 
 const ALL: &str = "stores released small 4kb 100kb shards transaction encryption latency memory growth limits uploads stalled listing";
 
-#[tokio::main(flavor = "current_thread")]
+/// The worker runs the proxies, while this thread waits for the load.
+#[tokio::main(worker_threads = 1)]
 async fn main() {
     let chosen = Vec::from_iter(std::env::args().skip(1)).join(" ");
     for part in if chosen.is_empty() { ALL } else { &chosen }.split(' ') {

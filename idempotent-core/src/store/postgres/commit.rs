@@ -1,7 +1,7 @@
 //! Saves a record and commits in one message, which spares round trips and holds no row's lock
 //! across the network.
 //!
-//! Such a message takes no parameters. So it holds only numbers, and text and bytes in hex.
+//! Such a message takes no parameters. So it holds only numbers, escaped text, and bytes in hex.
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,8 +35,13 @@ impl Home {
     }
 }
 
+/// A string constant in which all but plain letters are escaped, whatever the session's settings.
 fn text(text: &str) -> String {
-    format!("convert_from(decode('{}', 'hex'), 'UTF8')", hex::encode(text))
+    let escape = |byte: u8| match byte.is_ascii_alphanumeric() {
+        true => String::from(char::from(byte)),
+        false => format!("\\x{byte:02x}"),
+    };
+    format!("E'{}'", String::from_iter(text.bytes().map(escape)))
 }
 
 /// sqlx logs the text of a slow statement as a warning.
@@ -57,7 +62,7 @@ pub(super) async fn send(
     };
     // The first statement runs the handler's deferred checks under the handler's settings. It also
     // fails in an aborted transaction, whose COMMIT would be answered as if all were well.
-    let message = format!("SET CONSTRAINTS ALL IMMEDIATE; {save} COMMIT; BEGIN");
+    let message = format!("SET CONSTRAINTS ALL IMMEDIATE; {save} COMMIT AND CHAIN");
     match connection.execute(AssertSqlSafe(message)).await {
         // sqlx counts a transaction as open until it ends one itself, so it is left an empty one.
         Ok(_) => Manager::start_rollback(connection),
@@ -69,30 +74,30 @@ pub(super) async fn send(
     Ok(true)
 }
 
-/// Unlike an UPDATE, this takes no predicate lock that would fail other transactions.
+/// Unlike an UPDATE, this takes no predicate lock that would fail other transactions. It fails where
+/// it made a new row, or marked another's with the sequence 0, which no save has.
 async fn saving(
     connection: &mut PgConnection,
     (id, expected, record, keep): Save<'_>,
 ) -> Result<String, sqlx::Error> {
     let bytes = record.to_bytes();
     let bytes = if bytes.len() <= MOST_IN_TEXT && (record.sealed.is_some() || !may_be_logged()) {
-        format!("'{}'", hex::encode(bytes))
+        format!(r"E'\\x{}'", hex::encode(bytes))
     } else {
         let set =
             sqlx::query("SELECT set_config('idempotent.record', encode($1, 'hex'), true) IS NULL");
         set.bind(bytes).execute(connection).await?;
-        "current_setting('idempotent.record')".to_owned()
+        "decode(current_setting('idempotent.record'), 'hex')".to_owned()
     };
     let (name, seconds) = (text(&id.name()), keep.as_secs_f64());
     let (token, sequence) = (record.revision.token.cast_signed(), record.revision.sequence);
     let (old_token, old_sequence) = (expected.token.cast_signed(), expected.sequence);
     Ok(format!(
-        "WITH saved AS (INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at) \
-         VALUES ({name}, {token}, {sequence}, decode({bytes}, 'hex'), \
-         statement_timestamp() + make_interval(secs => {seconds})) \
-         ON CONFLICT (name) DO UPDATE SET token = excluded.token, sequence = excluded.sequence, \
-         record = excluded.record, expires_at = excluded.expires_at \
-         WHERE old.token = {old_token} AND old.sequence <= {old_sequence} RETURNING NOT xmax = '0' AS was_ours) \
-         SELECT (CASE WHEN (SELECT was_ours FROM saved) THEN '1' ELSE '{FENCED_OUT}' END)::int"
+        "INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at) \
+         VALUES ({name}, {token}, {sequence}, {bytes}, statement_timestamp() + '{seconds:.3} s') \
+         ON CONFLICT (name) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at, \
+         token = excluded.token, sequence = CASE WHEN old.token = {old_token} \
+         AND old.sequence <= {old_sequence} THEN excluded.sequence ELSE 0 END \
+         RETURNING (CASE WHEN sequence = 0 OR xmax = '0' THEN '{FENCED_OUT}' END)::int"
     ))
 }
