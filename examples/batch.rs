@@ -1,11 +1,11 @@
-//! Jobs beside routes: a batch with a key for each item, and a 202 with a status URL.
+//! A batch with a job for each item, and a 202 whose task has a status URL.
 
 mod common;
 
 use std::{convert::Infallible, time::Duration};
 
 use actix_web::{App, HttpResponse, HttpServer, Responder, Result, get, post, rt, web};
-use idempotent_actix::{Attempt, Idempotency, Job, KeyState, Lookup, Outcome, idempotent};
+use idempotent_actix::{Attempt, Idempotency, Job, KeyState, Lookup, Outcome, Task, idempotent};
 use serde::Deserialize;
 use serde_json::json;
 use uuid::Uuid;
@@ -43,18 +43,23 @@ async fn labels(
     web::Json(results)
 }
 
-/// The job takes a derived key, which is the same in a retry, and takes the client's key to work out.
+async fn write_export(attempt: Attempt, (): ()) -> Result<String, Infallible> {
+    rt::time::sleep(Duration::from_secs(2)).await;
+    let file = format!("{}.csv", attempt.derived_key("file"));
+    println!("Exported {file}");
+    Ok(file)
+}
+
+/// The task's key is a derived one, which is the same in a retry and cannot be guessed.
 #[post("/api/exports")]
 #[idempotent]
-async fn start_export(attempt: Attempt, idempotency: web::Data<Idempotency>) -> HttpResponse {
+async fn start_export(
+    attempt: Attempt,
+    exports: web::Data<Task<(), String>>,
+) -> Result<HttpResponse> {
     let id = attempt.derived_key("export");
-    rt::spawn(idempotency.run(Job::new("export", &id), async |_| {
-        rt::time::sleep(Duration::from_secs(2)).await;
-        let file = format!("{}.csv", Uuid::new_v4());
-        println!("Exported {file}");
-        Ok::<_, Infallible>(file)
-    }));
-    HttpResponse::Accepted().insert_header(("Location", format!("/api/exports/{id}"))).finish()
+    exports.submit(&id, &()).await?;
+    Ok(HttpResponse::Accepted().insert_header(("Location", format!("/api/exports/{id}"))).finish())
 }
 
 #[get("/api/exports/{id}")]
@@ -74,7 +79,10 @@ async fn export(id: web::Path<Uuid>, idempotency: web::Data<Idempotency>) -> Res
 async fn main() -> anyhow::Result<()> {
     let idempotency = web::Data::new(common::idempotency().await?);
     let stop = idempotency.drain_on_signal(Duration::from_secs(25));
-    let app =
-        move || App::new().app_data(idempotency.clone()).service((labels, start_export, export));
+    let exports = web::Data::new(idempotency.task("export", write_export).start());
+    let app = move || {
+        let app = App::new().app_data(idempotency.clone()).app_data(exports.clone());
+        app.service((labels, start_export, export))
+    };
     Ok(HttpServer::new(app).shutdown_signal(stop).listen(common::listen(HINTS)?)?.run().await?)
 }

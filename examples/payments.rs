@@ -18,6 +18,7 @@ use actix_web::{
     error::{ErrorBadGateway, ErrorForbidden, ErrorNotFound, ErrorUnauthorized},
     get, post, web,
 };
+use common::staff;
 use futures::TryStreamExt;
 use idempotent_actix::{Attempt, Dashboard, Idempotency, Recovery, Unfinished, idempotent};
 use provider::{Payment, Receipt};
@@ -53,11 +54,6 @@ impl FromRequest for User {
         let id = header.and_then(|it| Some(it.strip_prefix("Bearer ")?.split_once('.')?.0));
         ready(id.map(|id| Self { id: id.to_owned() }).ok_or(ErrorUnauthorized("send a token")))
     }
-}
-
-/// Stands in for a real staff check. Behind a proxy, this one would let everyone in.
-fn staff(request: &HttpRequest) -> Option<String> {
-    request.peer_addr()?.ip().is_loopback().then(|| "Local user".to_owned())
 }
 
 struct Provider {
@@ -148,9 +144,9 @@ async fn reconcile(
 ) -> Result<impl Responder> {
     staff(&request).ok_or(ErrorForbidden("for staff only"))?;
     let min_age = Duration::from_secs(round.min_age_seconds.unwrap_or(MIN_AGE_SECONDS));
-    let (mut unfinished, mut counts) = (pin!(idempotency.unfinished()), Counts::default());
-    while let Some(entry) = unfinished.try_next().await? {
-        if !entry.is_held() || entry.operation() != Some("POST /api/payments") {
+    let (mut held, mut counts) = (pin!(idempotency.held()), Counts::default());
+    while let Some(entry) = held.try_next().await? {
+        if entry.operation() != Some("POST /api/payments") {
             continue;
         }
         let age = entry.started_at().and_then(|start| start.elapsed().ok());

@@ -3,6 +3,7 @@
 
 use std::{env, net::TcpListener};
 
+use actix_web::HttpRequest;
 use idempotent_actix::Idempotency;
 
 /// The store at `STORE_URL` or `REDIS_URL`, or else the memory store.
@@ -19,4 +20,9 @@ pub fn listen(hints: &str) -> anyhow::Result<TcpListener> {
     let url = format!("http://{}", listener.local_addr()?);
     println!("Listening on {url}\n\n{}\n", hints.trim().replace("URL/", &format!("{url}/")));
     Ok(listener)
+}
+
+/// Stands in for a real staff check. Behind a proxy, this one would let everyone in.
+pub fn staff(request: &HttpRequest) -> Option<String> {
+    request.peer_addr()?.ip().is_loopback().then(|| "Local user".to_owned())
 }

@@ -46,12 +46,20 @@ impl Idempotency {
         Ok(self.0.engine.derived_key(lookup, label).await?)
     }
 
-    /// All work that is running or has an unknown outcome, in no order. It walks the whole store.
+    /// All work that is running or has an unknown outcome, and tasks that wait, in no order. It
+    /// walks the whole store.
     ///
     /// A store that cannot list gives `not-configured`. An unreadable record is listed by its
     /// name if its state can still be told, and is otherwise logged and skipped.
     pub fn unfinished(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
         self.0.engine.unfinished().err_into()
+    }
+
+    /// What [needs a person](Unfinished::is_held), in no order. It reads the index.
+    ///
+    /// The first call on a store also walks it once. A store that has no index is walked each time.
+    pub fn held(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
+        self.0.engine.held().err_into()
     }
 
     /// The entry that [`unfinished`](Self::unfinished) has for one key, if it has one.
@@ -62,7 +70,7 @@ impl Idempotency {
         Ok(self.0.engine.find_unfinished(lookup).await?)
     }
 
-    /// How many keys are [held](Unfinished::is_held), for a gauge. It walks the whole store.
+    /// How many entries [`held`](Self::held) has.
     ///
     /// # Errors
     /// If the store fails or cannot list.
@@ -71,7 +79,7 @@ impl Idempotency {
     }
 
     /// Gives a key whose outcome is unknown the response that retries will get from now on. For a
-    /// job, its body is the result as JSON. Returns false, and changes nothing, if the key is in
+    /// job or a task, its body is the result as JSON. Returns false, and changes nothing, if the key is in
     /// any other settled state.
     ///
     /// # Errors
@@ -88,6 +96,7 @@ impl Idempotency {
     }
 
     /// Frees a key whose outcome is unknown, so that the next retry runs, after its saved steps.
+    /// A task gets new attempts.
     /// Returns false, and changes nothing, if the key is in any other settled state.
     ///
     /// # Errors

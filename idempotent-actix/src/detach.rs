@@ -3,8 +3,9 @@
 
 use std::{
     cell::Cell,
+    future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
-    pin::Pin,
+    pin::{Pin, pin},
     rc::Rc,
     task::{self, Poll},
 };
@@ -33,10 +34,26 @@ pub(crate) fn begin_work(context: &Context, attempt: &Attempt) {
 /// Puts back what held before, also after a panic.
 struct Outer(bool);
 
+impl Outer {
+    fn entering(context: &Context) -> Self {
+        Self(IS_WORKING.replace(context.attempt.get().is_some()))
+    }
+}
+
 impl Drop for Outer {
     fn drop(&mut self) {
         IS_WORKING.set(self.0);
     }
+}
+
+/// Polls work that cannot be dropped by a client, as a [`Detachable`] would.
+pub(crate) async fn in_context<T>(context: &Context, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        let _outer = Outer::entering(context);
+        work.as_mut().poll(cx)
+    })
+    .await
 }
 
 /// Polls a future in place, and hands it to a task of its own if it is dropped with a claim out.
@@ -57,7 +74,7 @@ impl<F: Future + 'static> Future for Detachable<F> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
-        let _outer = Outer(IS_WORKING.replace(self.context.attempt.get().is_some()));
+        let _outer = Outer::entering(&self.context);
         let Some(mut future) = self.future.take() else {
             return Poll::Pending;
         };

@@ -165,8 +165,8 @@ impl Idempotency {
         Ok(self.0.engine.ping().await?)
     }
 
-    /// Stops claiming keys, then waits until running handlers and jobs have finished and are saved, also
-    /// those whose client has gone. Returns whether they did within `limit`.
+    /// Stops claiming keys and taking tasks, then waits until running work has finished and is saved,
+    /// also that whose client has gone. Returns whether they did within `limit`.
     ///
     /// Call it **before** the server stops, because actix waits only for connections. From then
     /// on new keys get `store-unavailable`, and finished ones still replay.

@@ -19,7 +19,7 @@ impl Idempotency {
     ///
     /// Once it has started it outlives its client, on actix's runtime. A [drain](Self::drain)
     /// waits for it from this call on, and still admits it if a protected handler or job makes
-    /// the call. To answer 202 first, give the future to `actix_web::rt::spawn`.
+    /// the call. It does not outlive its server: for that, use a [task](Self::task).
     ///
     /// An `Ok` is stored as JSON. An `Err` or a panic is an unknown outcome.
     ///

@@ -35,6 +35,7 @@
 //! - [`macro@idempotent`] protects one handler, and [`IdempotencyFilter`] a route, scope or app.
 //! - [`Idempotency`] holds the store and the defaults, runs jobs, and settles stuck keys.
 //! - [`Attempt`] gives a handler its key, a key for a payment provider, and resumable steps.
+//! - [`Idempotency::task`] declares a [`Task`]: accepted work that finishes with no client.
 //!
 //! # Stores and features
 //!
@@ -74,6 +75,7 @@ mod recover;
 mod route;
 #[cfg(feature = "dashboard")]
 mod seen;
+mod tasks;
 #[cfg(feature = "postgres")]
 mod transaction;
 
@@ -127,6 +129,7 @@ pub use self::{
     idempotency::Idempotency,
     options::{OnStoreError, Remember},
     recover::Recovery,
+    tasks::{Task, TaskBuilder},
 };
 
 /// What the attribute expands to. It may change in any release.

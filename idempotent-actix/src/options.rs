@@ -72,7 +72,7 @@ impl Options {
             run_on_store_error: self.on_store_error.or(service.on_store_error)
                 == Some(OnStoreError::Run),
             remembers_errors: self.remember.or(service.remember) == Some(Remember::All),
-            is_admitted: false,
+            ..default
         }
     }
 

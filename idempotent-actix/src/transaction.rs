@@ -39,12 +39,12 @@ use crate::{attempt::Attempt, context::Context, http::refusal::Refusal, idempote
 /// ```
 #[derive(Debug)]
 pub struct Transaction {
-    attempt: Attempt,
+    pub(crate) attempt: Attempt,
     inner: Option<idempotent_core::Transaction>,
 }
 
 impl Attempt {
-    /// A job's transaction. A handler takes [`Transaction`] as an extractor instead.
+    /// A job's or a task's transaction. A handler takes [`Transaction`] as an extractor instead.
     pub fn transaction(&self) -> Transaction {
         Transaction { attempt: self.clone(), inner: None }
     }
@@ -58,8 +58,12 @@ impl Transaction {
     /// `store-unavailable` if the pool gives no connection, and `not-configured` if a step is
     /// under way or the handler has a second `Transaction`.
     pub async fn connection(&mut self) -> Result<&mut PgConnection, Refusal> {
-        let inner = self.inner.get_or_insert_with(|| self.attempt.begun().transaction());
-        inner.connection().await.map_err(|refusal| self.attempt.refused(refusal.into()))
+        let attempt = self.attempt.clone();
+        self.begun().connection().await.map_err(|refusal| attempt.refused(refusal.into()))
+    }
+
+    pub(crate) fn begun(&mut self) -> &mut idempotent_core::Transaction {
+        self.inner.get_or_insert_with(|| self.attempt.begun().transaction())
     }
 }
 

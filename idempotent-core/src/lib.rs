@@ -69,6 +69,7 @@ pub use self::{
         job::{Advice, Job, Outcome},
         lookup::Lookup,
         status::{KeyState, KeyStatus, Unfinished},
+        tasks::{Task, TaskBuilder},
     },
     policy::{Disposition, OnUnknown},
     refusal::{Refusal, RefusalCode},

@@ -56,6 +56,8 @@ pub struct Policy {
     pub remembers_errors: bool,
     /// Whether a drain must let this work start, because it was asked for in time.
     pub is_admitted: bool,
+    /// After how many attempts a task is parked.
+    pub attempts: u32,
 }
 
 impl Policy {
@@ -72,6 +74,7 @@ impl Policy {
         run_on_store_error: false,
         remembers_errors: false,
         is_admitted: false,
+        attempts: 10,
     };
 
     /// The most of a response that is stored, by default.

@@ -3,7 +3,7 @@
 
 use tracing::{Level, Span, field::Empty, level_filters::LevelFilter};
 
-use crate::Refusal;
+use crate::{Refusal, store::RecordId};
 
 /// The span around one request or job, and how it was answered.
 #[derive(Clone)]
@@ -17,6 +17,13 @@ impl Trace {
             return Self(Span::none());
         }
         Self(tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty))
+    }
+
+    /// For an attempt at a task. It follows from the span of its submit, which has the same record.
+    pub(crate) fn of_task(id: &RecordId, attempt: u32, submit: &Span) -> Self {
+        let span = tracing::info_span!(parent: None, "task", operation = id.operation(), record = ?id, attempt);
+        span.follows_from(submit);
+        Self(span)
     }
 
     /// Notes how the request or job was answered.

@@ -1,12 +1,13 @@
-//! The keeper's thread: one for the process, with a runtime that no handler can block.
+//! The library's own threads: the keeper's, which no handler can block, and those that run tasks.
 
-use std::{future::pending, sync::OnceLock};
+use std::{future::pending, sync::OnceLock, thread::available_parallelism};
 
 use tokio::runtime::{Builder, Handle};
+use tokio_util::task::LocalPoolHandle;
 
 use crate::store::StoreError;
 
-/// Starts it on first use. It sleeps while it has nothing to do.
+/// Starts the keeper's on first use. It sleeps while it has nothing to do.
 pub(crate) fn runtime() -> Result<&'static Handle, StoreError> {
     static RUNTIME: OnceLock<Handle> = OnceLock::new();
     static STARTING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
@@ -23,4 +24,10 @@ pub(crate) fn runtime() -> Result<&'static Handle, StoreError> {
     let handle = RUNTIME.get().cloned().map_or_else(start, Ok);
     let handle = handle.map_err(|error| StoreError::unavailable(error).unapplied())?;
     Ok(RUNTIME.get_or_init(|| handle))
+}
+
+/// One for each core, started with the first task.
+pub(crate) fn for_tasks() -> &'static LocalPoolHandle {
+    static POOL: OnceLock<LocalPoolHandle> = OnceLock::new();
+    POOL.get_or_init(|| LocalPoolHandle::new(available_parallelism().map_or(1, usize::from)))
 }

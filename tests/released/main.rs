@@ -171,3 +171,19 @@ async fn a_long_transaction_commits_once_whichever_version_gets_the_retry() {
         assert_eq!(count("SELECT count(*) FROM credits").await, i64::from(key));
     }
 }
+
+#[tokio::test]
+async fn the_release_leaves_a_task_alone_and_its_held_keys_are_counted() {
+    for place in Place::each().await.into_iter().filter(|it| !matches!(it, Place::AspNet(_))) {
+        let (old, idempotency) = (released(&place).await, place.idempotency().await);
+        let declare = || idempotency.task("POST /hold/{user}", async |_, n: u32| anyhow::Ok(n));
+        let task = declare().concurrency(0).start().caller(1);
+        task.submit(guid(1), &7).await.unwrap();
+        let [same_name, held] = [1, 2].map(|number| Case { route: "hold", end: "unknown", number });
+        same_name.call(&old.client, "first").send().await.is("500 record-unreadable");
+        held.call(&old.client, "first").header("end", held.end).send().await.is("502");
+        assert_eq!(idempotency.count_held().await.unwrap(), 1);
+        declare().start();
+        assert_eq!(task.wait(guid(1), std::time::Duration::from_secs(60)).await.unwrap(), Some(7));
+    }
+}

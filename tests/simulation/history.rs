@@ -55,6 +55,7 @@ pub struct History {
     works: BTreeMap<String, Work>,
     /// A crash or a late claim may leave a key held though nothing ran.
     holds_excused: bool,
+    pub tasks: super::tasks::Truths,
     pub events: Vec<(u128, &'static str, usize)>,
     pub broken: Option<&'static str>,
 }
@@ -67,6 +68,7 @@ impl History {
             runs: Vec::new(),
             works: BTreeMap::new(),
             holds_excused: false,
+            tasks: BTreeMap::new(),
             events: Vec::new(),
             broken: None,
         }
@@ -139,6 +141,7 @@ impl History {
     pub fn crash(&mut self, process: usize) {
         self.note("crash", process);
         self.excuse_holds();
+        self.tasks.values_mut().for_each(|task| task.running.retain(|&it| it != process));
         for run in self.runs.iter_mut().filter(|run| run.asker.process == process) {
             run.end.get_or_insert(End::Unknown);
         }

@@ -5,6 +5,7 @@
 mod history;
 mod network;
 mod service;
+mod tasks;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -133,18 +134,26 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
         removed,
     };
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
-        let world = Arc::new(World::new(plan, random, STORM));
-        let services = Arc::new(Mutex::new((0..3).map(|n| Service::start(&world, n)).collect()));
-        let clients = [(); 6].map(|()| tokio::spawn(client(world.clone(), services.clone())));
-        storm(&world, &services).await;
-        for client in clients {
-            client.await.unwrap();
-        }
-        sleep(15 * LEASE).await;
-        settle(&world, &Service::start(&world, 1000)).await;
-        (plan, std::mem::replace(&mut *world.history.lock(), History::new(plan)))
-    })
+    runtime.enable_time().start_paused(true).build_local(Default::default()).unwrap().block_on(
+        async {
+            let world = Arc::new(World::new(plan, random, STORM));
+            let services =
+                Arc::new(Mutex::new((0..3).map(|n| Service::start(&world, n)).collect()));
+            let clients = [(); 6].map(|()| tokio::spawn(client(world.clone(), services.clone())));
+            for _ in 0..4 {
+                tokio::spawn(tasks::client(world.clone(), services.clone()));
+            }
+            storm(&world, &services).await;
+            for client in clients {
+                client.await.unwrap();
+            }
+            let last = Service::start(&world, 1001);
+            sleep(20 * LEASE).await;
+            tasks::settle(&world, &last).await;
+            settle(&world, &last).await;
+            (plan, std::mem::replace(&mut *world.history.lock(), History::new(plan)))
+        },
+    )
 }
 
 #[test]
@@ -173,8 +182,15 @@ fn the_guarantees_hold_for_every_seed() {
     });
     let totals = totals.into_inner();
     println!("{count} seeds: {totals:?}");
-    for what in ["replay", "crash", "blocked", "outcome-unknown", "business-key-conflict", "verify"]
-    {
+    for what in [
+        "replay",
+        "crash",
+        "blocked",
+        "outcome-unknown",
+        "business-key-conflict",
+        "verify",
+        "parked",
+    ] {
         assert!(count < 100 || totals.contains_key(what), "no seed had {what}");
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use idempotent_core::{
     MemoryStore,
-    store::{Record, RecordId, Revision, Store, StoreError, Stored, async_trait},
+    store::{self, Record, RecordId, Reply, Revision, Store, StoreError, Stored, async_trait},
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -49,6 +49,12 @@ impl World {
 
     pub fn below(&self, limit: u64) -> u64 {
         self.random.lock().u64(..limit)
+    }
+
+    /// Mostly a moment, and sometimes longer than the lease.
+    pub async fn take_time(&self) {
+        let longest = if self.below(3) == 0 { 2 * LEASE } else { ms(50) };
+        sleep(ms(self.below(longest.as_millis() as u64))).await;
     }
 
     async fn revision(&self, id: &RecordId) -> Option<Revision> {
@@ -218,11 +224,23 @@ impl Node {
     }
 
     async fn send(&self, id: &RecordId, call: Call) -> Result<Answer, StoreError> {
+        let (id, call) = (id.clone(), Arc::new(call));
+        self.deliver(move |world| {
+            let (id, call) = (id.clone(), call.clone());
+            async move { world.apply(&id, &call).await }
+        })
+        .await
+    }
+
+    async fn deliver<T: Send + 'static, F: Future<Output = T> + Send>(
+        &self,
+        apply: impl Fn(Arc<World>) -> F + Send + 'static,
+    ) -> Result<T, StoreError> {
         // The keeper pauses and dies with its node too.
         if self.host(|health| health.paused_until, async {}).await.is_none() {
             return Err(StoreError::unreadable("crashed"));
         }
-        let (world, id, fate) = (self.world.clone(), id.clone(), self.fate());
+        let (world, fate) = (self.world.clone(), self.fate());
         let (reply, answer) = tokio::sync::oneshot::channel();
         // A task of its own, since a call that was sent lands whether or not its sender waits.
         tokio::spawn(async move {
@@ -236,17 +254,17 @@ impl Node {
                 _ => sleep_until(Instant::now() + ms(world.below(4))).await,
             }
             if fate == Fate::Repeated {
-                world.apply(&id, &call).await;
+                apply(world.clone()).await;
                 sleep(ms(world.below(20))).await;
             }
-            let answer = world.apply(&id, &call).await;
+            let answer = apply(world.clone()).await;
             sleep(ms(world.below(4))).await;
             if fate != Fate::ReplyLost {
                 let _ = reply.send(answer);
             }
             if fate == Fate::RepeatedLate {
                 late().await;
-                world.apply(&id, &call).await;
+                apply(world.clone()).await;
             }
         });
         match answer.await {
@@ -254,6 +272,56 @@ impl Node {
             Err(_) if self.world.below(2) == 0 => Err(StoreError::unavailable("reset")),
             Err(_) => pending().await,
         }
+    }
+}
+
+/// A node's way to the store's records and its index.
+pub struct Indexed(pub Node);
+
+#[async_trait]
+impl Store for Indexed {
+    async fn call(&self, call: store::Call<'_>) -> Result<Reply, StoreError> {
+        match call.for_later() {
+            Some(apply) => {
+                self.0.deliver(move |world| std::future::ready(apply(&world.memory))).await
+            }
+            None => self.0.call(call).await,
+        }
+    }
+
+    fn list<'a>(&'a self, listing: &'a store::Listing) -> store::Listed<'a> {
+        self.0.world.memory.list(listing)
+    }
+
+    async fn get(&self, _: &RecordId) -> Result<Option<Stored>, StoreError> {
+        unreachable!("the engine uses `call`")
+    }
+
+    async fn insert(
+        &self,
+        _: &RecordId,
+        _: &Record,
+        _: Duration,
+    ) -> Result<Option<Stored>, StoreError> {
+        unreachable!("the engine uses `call`")
+    }
+
+    async fn replace(
+        &self,
+        _: &RecordId,
+        _: Revision,
+        _: &Record,
+        _: Duration,
+    ) -> Result<bool, StoreError> {
+        unreachable!("the engine uses `call`")
+    }
+
+    async fn delete(&self, _: &RecordId, _: Option<Revision>) -> Result<bool, StoreError> {
+        unreachable!("the engine uses `call`")
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use idempotent_core::{
         Answer, Ending, Finding, Policy, Response, Trace, Work,
         request::{Caller, Fingerprint, Key, Request},
     },
-    Attempt, Engine, OnUnknown, Refusal, RefusalCode,
+    Attempt, Engine, OnUnknown, Refusal, RefusalCode, Task,
 };
 use tokio::time::{Instant, sleep};
 
@@ -15,7 +15,7 @@ use super::{
     LEASE, Mode,
     history::{Asker, End, Truth},
     ms,
-    network::{Node, World},
+    network::{Indexed, Node, World},
 };
 
 #[derive(Clone)]
@@ -23,7 +23,8 @@ pub struct Service {
     pub node: Node,
     pub process: usize,
     world: Arc<World>,
-    engine: Engine,
+    pub engine: Engine,
+    pub task: Task<u64, u64>,
     policy: Policy,
 }
 
@@ -52,7 +53,7 @@ struct Handler<'a> {
 
 impl Work for Handler<'_> {
     async fn recover(&mut self, _: &Attempt) -> Finding {
-        self.service.take_time().await;
+        self.service.world.take_time().await;
         match self.service.world.history.lock().find(&self.asker) {
             Truth::Done(run) => {
                 self.outcome = Some((run, End::Succeeded));
@@ -96,8 +97,10 @@ impl Service {
             recovers: mode == Mode::Recover,
             ..Policy::DEFAULT
         };
-        let engine = Engine::new(node.clone()).store_timeout(ms(200)).keep_on_this_runtime();
-        Self { node, process, world: world.clone(), engine, policy }
+        let engine =
+            Engine::new(Indexed(node.clone())).store_timeout(ms(200)).keep_on_this_runtime();
+        let task = super::tasks::declare(&engine, world, &node, process);
+        Self { node, process, world: world.clone(), engine, task, policy }
     }
 
     pub async fn serve(&self, ask: Ask) -> (Asker, Reply) {
@@ -137,19 +140,13 @@ impl Service {
         }
     }
 
-    /// Mostly a moment, and sometimes longer than the lease.
-    async fn take_time(&self) {
-        let longest = if self.world.below(3) == 0 { 2 * LEASE } else { ms(50) };
-        sleep(ms(self.world.below(longest.as_millis() as u64))).await;
-    }
-
     async fn handle(&self, attempt: &Attempt, asker: Asker, run: usize) -> Result<End, Refusal> {
         let history = &self.world.history;
         let fails = || Instant::now() < self.world.storm_ends && self.world.below(4) == 0;
         for step in ["reserve", "verify"].into_iter().filter(|_| self.world.plan.steps) {
             let work = async {
                 history.lock().step_runs(&asker, step);
-                self.take_time().await;
+                self.world.take_time().await;
                 Ok::<_, Refusal>(run)
             };
             let result_of = attempt.step(step, work).await?;
@@ -158,7 +155,7 @@ impl Service {
                 return Ok(End::Declined);
             }
         }
-        self.take_time().await;
+        self.world.take_time().await;
         for end in [End::Declined, End::Unknown] {
             if fails() {
                 return Ok(end);

@@ -10,7 +10,7 @@ use actix_web::{
     middleware::{Next, from_fn},
     post, web,
 };
-use idempotent_actix::{Attempt, Idempotency, idempotent};
+use idempotent_actix::{Attempt, Idempotency, Task, idempotent};
 use idempotent_tests::{new_key, pause};
 
 async fn charge(attempt: &Attempt, mut ledger: &File, milliseconds: u64) -> HttpResponse {
@@ -42,6 +42,27 @@ async fn brief(attempt: Attempt, ledger: web::Data<File>, ms: web::Path<u64>) ->
     charge(&attempt, &ledger, *ms).await
 }
 
+/// Each call to the provider is a line of the ledger, with its derived key. One order in four is
+/// declined, and gets its refund.
+async fn checkout(attempt: Attempt, order: u64, ledger: &File) -> anyhow::Result<bool> {
+    let call = async |step| {
+        let line = format!("{step}-{order} {}\n", attempt.derived_key(step));
+        { ledger }.write_all(line.as_bytes())?;
+        pause(60).await;
+        anyhow::Ok(!order.is_multiple_of(4))
+    };
+    attempt.step("charge", call("charge")).await?;
+    let is_in_stock = attempt.step("reserve", call("reserve")).await?;
+    let last = if is_in_stock { "ship" } else { "refund" };
+    attempt.step(last, call(last)).await
+}
+
+#[post("/checkout/{order}")]
+async fn submit(order: web::Path<u64>, task: web::Data<Task<u64, bool>>) -> Result<HttpResponse> {
+    task.submit(*order, &order).await?;
+    Ok(HttpResponse::Accepted().finish())
+}
+
 struct Unanswered;
 
 impl Drop for Unanswered {
@@ -63,6 +84,10 @@ async fn main() -> anyhow::Result<()> {
     let idempotency = Idempotency::connect(env::var("STORE_URL")?).await?;
     let idempotency = idempotency.lease_seconds(2).wait_ms(20_000);
     let ledger = web::Data::new(File::options().append(true).open(env::var("LEDGER")?)?);
+    let own = ledger.clone();
+    let task = idempotency.task("checkout", async move |it, order| checkout(it, order, &own).await);
+    let task = task.lease(Duration::from_secs(2)).concurrency(env::var("TASKS").map_or(0, |_| 8));
+    let task = web::Data::new(task.start());
     let stop = idempotency.drain_on_signal(Duration::from_secs(20));
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("Listening on http://{}", listener.local_addr()?);
@@ -70,7 +95,8 @@ async fn main() -> anyhow::Result<()> {
         App::new()
             .app_data(idempotency.clone())
             .app_data(ledger.clone())
-            .service((hold, rerun, brief))
+            .app_data(task.clone())
+            .service((hold, rerun, brief, submit))
             .wrap(from_fn(tell_of_drops))
     };
     Ok(HttpServer::new(app).workers(2).shutdown_signal(stop).listen(listener)?.run().await?)

@@ -1,16 +1,17 @@
 //! Looking at keys, and settling them by hand.
 
 use std::{
-    collections::HashSet,
     future::ready,
     time::{Duration, SystemTime},
 };
 
-use futures::{Stream, TryStreamExt, future::try_join_all, stream};
+use futures::TryStreamExt;
 
 use super::{
     claim::new_token,
     decide,
+    index::entry_for,
+    listings::{READS_AT_ONCE, is_unreadable},
     lookup::Lookup,
     records::Records,
     status::{KeyStatus, Unfinished, holders_id},
@@ -20,9 +21,6 @@ use crate::{
     record::{Response, State},
     store::{Action, Listing, Purpose, Record, RecordId, Revision, StoreError, Stored},
 };
-
-/// How many of a listing's records are read at once.
-const READS_AT_ONCE: usize = 16;
 
 type Found = (RecordId, Stored);
 
@@ -34,7 +32,7 @@ fn in_progress() -> Refusal {
 }
 
 /// The business record that is the authority for a key's record, if it can be worked out.
-fn business_of((id, stored): &Found) -> Option<RecordId> {
+pub(super) fn business_of(id: &RecordId, stored: &Stored) -> Option<RecordId> {
     let link = stored.record.business_key.as_ref()?;
     match id.is_only_a_name() {
         false => Some(id.business(&id.mask(link))),
@@ -53,7 +51,7 @@ impl<'a> Admin<'a> {
         let Some(own) = self.read(Some(lookup.id(&self.0.prefix)?)).await? else {
             return Ok(Vec::new());
         };
-        Ok(self.read(business_of(&own)).await?.into_iter().chain([own]).collect())
+        Ok(self.read(business_of(&own.0, &own.1)).await?.into_iter().chain([own]).collect())
     }
 
     /// The record that speaks for a key.
@@ -100,7 +98,7 @@ impl<'a> Admin<'a> {
         {
             return Ok(false);
         }
-        if record.business_key.is_some() && business_of(own).is_none() {
+        if record.business_key.is_some() && business_of(id, &own.1).is_none() {
             return Err(Refusal::explained(
                 RefusalCode::KeyMissing,
                 "This record links to a business record that only its key can find. \
@@ -111,13 +109,17 @@ impl<'a> Admin<'a> {
         let is_business = record.business_key.is_none()
             && record.origin.as_ref().is_some_and(|origin| origin.business.is_some());
         let key = self.read(holders_id(id, record).filter(|_| is_business)).await?;
-        let follows = |key: &Found| business_of(key).is_some_and(|it| it.hash() == id.hash());
+        let follows =
+            |key: &Found| business_of(&key.0, &key.1).is_some_and(|it| it.hash() == id.hash());
         let key = key.filter(|key| key.1.is_unknown() && follows(key));
         let name = id.name();
         found.extend(key);
         found.retain(|(_, stored)| result.is_some() || stored.is_unknown());
+        if found.is_empty() {
+            return Ok(false);
+        }
 
-        for (index, (id, Stored { record: old, .. })) in found.iter().enumerate() {
+        for (index, (id, stored @ Stored { record: old, .. })) in found.iter().enumerate() {
             let (new, keep) = decide::settled(old, new_token(SystemTime::now()), result.clone());
             // The authority decides who was first. A key's record that has moved on follows it.
             if !self.swap(id, old, &new, keep).await? && index == 0 {
@@ -127,6 +129,10 @@ impl<'a> Admin<'a> {
                 } else {
                     Ok(false)
                 };
+            }
+            // If this fails, the next one to read the old entry does it.
+            if let Some(entry) = entry_for(id, stored) {
+                let _ = self.0.refile(entry, id, Some(&Stored::new(new, keep))).await;
             }
         }
         let action = if result.is_some() { "resolve" } else { "release" };
@@ -157,7 +163,7 @@ impl<'a> Admin<'a> {
                 Ok(None) => break,
                 Ok(Some((_, stored))) if stored.is_live() => return Err(in_progress()),
                 Ok(Some(found)) => {
-                    next = business_of(&found).filter(|_| doomed.is_empty());
+                    next = business_of(&found.0, &found.1).filter(|_| doomed.is_empty());
                     Some(found.1.record.revision)
                 }
                 Err(error) if is_unreadable(&error) => fence_for(&error)?,
@@ -181,49 +187,6 @@ impl<'a> Admin<'a> {
         Ok(!doomed.is_empty())
     }
 
-    /// Each record that the store lists, once.
-    fn listed(self, listing: &'a Listing) -> impl Stream<Item = Result<RecordId, Refusal>> + 'a {
-        let mut seen = HashSet::new();
-        let is_new = move |id: &RecordId| ready(listing.caller.is_some() || seen.insert(id.hash()));
-        self.0.store.list(listing).try_filter(is_new).err_into()
-    }
-
-    pub fn unfinished(
-        self,
-        listing: &'a Listing,
-    ) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + 'a {
-        // No read is under way between entries. It would keep its connection from the consumer.
-        let groups = self.listed(listing).try_chunks(READS_AT_ONCE).map_err(|error| error.1);
-        let entries = groups
-            .and_then(move |ids| try_join_all(ids.into_iter().map(move |id| self.entry_for(id))));
-        entries.map_ok(|entries| stream::iter(entries.into_iter().flatten().map(Ok))).try_flatten()
-    }
-
-    async fn entry_for(self, id: RecordId) -> Result<Option<Unfinished>, Refusal> {
-        let own = match self.read(Some(id.clone())).await {
-            // A held key must be counted, even if it can be shown only by its name.
-            Err(error)
-                if let Some(outline) = Stored::outline_in(&error)
-                    && !outline.record.retention.is_zero() =>
-            {
-                Some((id.clone(), outline))
-            }
-            read => readable(&id, read)?,
-        };
-        let Some(own) = own else { return Ok(None) };
-        // Where there is a business record, it stands for the work.
-        let business = readable(&id, self.read(business_of(&own)).await)?;
-        let is_spoken_for = business.is_some_and(|(_, it)| !is_released(&it));
-        // Only a ping writes a claim with no retention.
-        let entry = Unfinished::of(&id, &own.1).filter(|_| !own.1.record.retention.is_zero());
-        Ok(entry.filter(|_| !is_spoken_for))
-    }
-
-    pub async fn count_held(self, listing: &'a Listing) -> Result<u64, Refusal> {
-        let add = |count, it: Unfinished| ready(Ok(count + u64::from(it.is_held())));
-        self.unfinished(listing).try_fold(0, add).await
-    }
-
     pub async fn erase(self, listing: &'a Listing) -> Result<u64, Refusal> {
         let erase = move |id| async move {
             match self.erase_one(listing, id).await {
@@ -238,7 +201,8 @@ impl<'a> Admin<'a> {
                 Err(error) => (count, Some(error)),
             }))
         };
-        let erased = self.listed(listing).map_ok(erase).try_buffer_unordered(READS_AT_ONCE);
+        let erased =
+            self.0.store.list(listing).err_into().map_ok(erase).try_buffer_unordered(READS_AT_ONCE);
         let (count, unreadable) = erased.try_fold((0, None), add).await?;
         tracing::info!(records = count, action = "erase", "erased a caller's responses");
         unreadable.map_or(Ok(count), |error| Err(error.into()))
@@ -258,33 +222,11 @@ impl<'a> Admin<'a> {
     }
 }
 
-fn is_released(stored: &Stored) -> bool {
-    stored.record.state == State::Released
-}
-
-fn is_unreadable(error: &StoreError) -> bool {
-    error.code() == RefusalCode::RecordUnreadable
-}
-
 /// The revision at which an unreadable record may be deleted. A server that can read it may be
 /// running it, or about to.
 fn fence_for(unreadable: &StoreError) -> Result<Option<Revision>, Refusal> {
     match Stored::outline_in(unreadable) {
         Some(outline) if outline.is_live() => Err(in_progress()),
         outline => Ok(outline.map(|it| it.record.revision)),
-    }
-}
-
-/// One record that cannot be read must not hide the others.
-fn readable(
-    id: &RecordId,
-    read: Result<Option<Found>, StoreError>,
-) -> Result<Option<Found>, StoreError> {
-    match read {
-        Err(error) if is_unreadable(&error) => {
-            tracing::error!(record = ?id, cause = error.to_string(), "skipped an unreadable record");
-            Ok(None)
-        }
-        read => read,
     }
 }

@@ -25,6 +25,14 @@ pub(super) fn new_token(now: SystemTime) -> u64 {
     RandomState::new().hash_one(now)
 }
 
+impl Bid {
+    pub fn now(holds: bool) -> Self {
+        let now = SystemTime::now();
+        let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Self { token: new_token(now), unix_millis: since_1970.as_millis() as u64, holds }
+    }
+}
+
 /// If it is dropped where it may have landed, the keeper takes it back.
 pub(super) struct Claim<'a> {
     engine: &'a Engine,
@@ -33,6 +41,8 @@ pub(super) struct Claim<'a> {
     keep: Duration,
     /// What it replaces.
     previous: Option<Stored>,
+    /// For a new task, `previous` was never written, and is only what an undo leaves.
+    pub is_first: bool,
     may_have_landed: bool,
 }
 
@@ -44,26 +54,28 @@ impl<'a> Claim<'a> {
         holds: bool,
         previous: Option<Stored>,
     ) -> Self {
-        let now = SystemTime::now();
-        let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let bid = Bid { token: new_token(now), unix_millis: since_1970.as_millis() as u64, holds };
+        let bid = Bid::now(holds);
         let record = Arc::new(decide::claim(identity, target, policy, bid, previous.as_ref()));
         let keep = decide::keep(&record, target, policy);
-        Self { engine, target, record, keep, previous, may_have_landed: false }
+        let is_first = previous.is_none();
+        Self { engine, target, record, keep, previous, is_first, may_have_landed: false }
     }
 
     /// Writes it where there is no record, or over the previous one. If another write came first,
     /// gives what is there now in its place.
     pub async fn write(mut self) -> Result<Result<Self, Option<Stored>>, StoreError> {
         let (records, id) = (&self.engine.records, &self.target.id);
-        let action = match &self.previous {
+        let replaced =
+            self.previous.as_ref().filter(|_| !self.is_first).map(|it| it.record.revision);
+        let action = match replaced {
             None => Action::Insert(&self.record, self.keep),
-            Some(previous) => Action::Replace(previous.record.revision, &self.record, self.keep),
+            Some(replaced) => Action::Replace(replaced, &self.record, self.keep),
         };
+        let purpose = if self.record.task.is_some() { Purpose::Accept } else { Purpose::Claim };
         self.may_have_landed = true;
-        let reply = records.call(id, action, Purpose::Claim, None).await;
+        let reply = records.call(id, action, purpose, None).await;
         let reply = reply.inspect_err(|error| self.may_have_landed = error.may_have_landed)?;
-        let found = match (&self.previous, reply.found) {
+        let found = match (replaced, reply.found) {
             (None, None) => return Ok(Ok(self)),
             (Some(_), _) if reply.changed => return Ok(Ok(self)),
             (None, found) => found,

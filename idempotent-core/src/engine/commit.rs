@@ -1,9 +1,10 @@
 //! All that a `Transaction` adds to the engine: work whose writes commit with its stored result.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use parking_lot::Mutex;
 use sqlx::PgConnection;
+use tokio::sync::Notify;
 
 use super::{
     attempt::Attempt,
@@ -34,6 +35,8 @@ pub(super) struct Slot {
     /// Read by each renewal that changes the record. The transaction begins after those, since one
     /// that came after its snapshot would fail the commit.
     renewing: tokio::sync::RwLock<()>,
+    /// Told of the commit, if that adds a task.
+    poller: Mutex<Option<Arc<Notify>>>,
 }
 
 #[derive(Default)]
@@ -118,8 +121,11 @@ impl Tenure {
             *sealed = records.seal(id, record)?;
             save = Some((id, *expected, sealed.as_ref().unwrap_or(record), *keep));
         }
-        match records.timed("commit", open.commit(save)).await {
+        let committed = records.timed("commit", open.commit(save)).await;
+        match committed.inspect_err(|error| lease.note_error(&error.to_string())) {
             Ok(true) => {
+                lease.transaction.poller.lock().take().inspect(|poller| poller.notify_one());
+                authority.into_iter().for_each(|write| lease.refile(write));
                 self.unsaved = Some(writes.collect());
                 self.save().await;
                 Ok(())
@@ -183,11 +189,31 @@ impl Transaction {
     /// a [`PostgresStore`](crate::PostgresStore), a step is under way, or the attempt has another
     /// open handle.
     pub async fn connection(&mut self) -> Result<&mut PgConnection, Refusal> {
+        Ok(self.open().await?.connection()?)
+    }
+
+    async fn open(&mut self) -> Result<&mut Open, Refusal> {
         let open = match self.open.take() {
             Some(open) => open,
             None => self.borrow().await?,
         };
-        Ok(self.open.insert(open).connection()?)
+        Ok(self.open.insert(open))
+    }
+
+    /// The open transaction, for a task that is kept in `records` and picked up by `poller`.
+    pub(super) async fn for_task(
+        &mut self,
+        records: &Records,
+        poller: &Arc<Notify>,
+    ) -> Result<&mut Open, Refusal> {
+        let lease = &self.attempt.0;
+        if !std::ptr::eq(transactions(records)?, transactions(&lease.records)?) {
+            return Err(Refusal::not_configured(
+                "`submit_in` needs a transaction on the task's own store",
+            ));
+        }
+        *lease.transaction.poller.lock() = Some(poller.clone());
+        self.open().await
     }
 
     async fn borrow(&self) -> Result<Box<Open>, Refusal> {

@@ -4,6 +4,7 @@
 //! replaces it, [`on_claimed`] says what the claims allow, and [`on_ending`] and [`next`] say what
 //! the work's result does to the record.
 
+pub(super) mod task;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +13,7 @@ use std::time::Duration;
 use crate::{
     Disposition, RefusalCode,
     policy::{DAY, Policy},
-    record::{Holder, Origin, Record, Response, Revision, State, Step},
+    record::{Assignment, Holder, Origin, Record, Response, Revision, State, Step},
     request::{Identity, Target},
     store::Stored,
 };
@@ -41,7 +42,7 @@ pub(super) fn on_found(
     is_rival: impl Fn([u8; 6]) -> bool,
 ) -> Verdict {
     let record = &found.record;
-    if other_handler(target, record).is_some_and(is_rival) {
+    if record.task.is_some() || other_handler(target, record).is_some_and(is_rival) {
         return Verdict::Refuse(other_work(target));
     }
     if let Some(code) = mismatch(target, record).filter(|_| binds(target, record)) {
@@ -81,6 +82,7 @@ fn mismatch(target: &Target, record: &Record) -> Option<RefusalCode> {
 /// failed steps for its own retries, and is free for any other request.
 fn binds(target: &Target, record: &Record) -> bool {
     let did_nothing = record.state == State::Released
+        && record.task.is_none()
         && !record.follows_unknown
         && record.finished_steps().next().is_none();
     !(record.is_vacant() || did_nothing && mismatch(target, record).is_some())
@@ -131,6 +133,7 @@ pub(super) fn claim(
         record.attempt = old.attempt.saturating_add(1);
         record.steps.clone_from(&old.steps);
         record.later = old.lasting_fields();
+        record.task = task::claimed(previous, policy);
         record.follows_unknown = old.follows_unknown || is_in_doubt;
         record.hold |= is_unknown && old.hold;
         started = old.origin.as_ref().map_or(started, |origin| origin.started);
@@ -146,8 +149,8 @@ pub(super) fn claim(
 fn retain(record: &mut Record, target: &Target, policy: &Policy) {
     let ttl = ttl(target, policy);
     (record.retention, record.settled_for) = match record.state {
-        _ if !record.hold => (ttl, None),
-        State::Released => (ttl.max(DAY), None),
+        _ if !record.hold && record.task.is_none() => (ttl, None),
+        State::Released if record.task.is_none() => (ttl.max(DAY), None),
         _ => (ttl.max(policy.max_hold), Some(ttl.max(DAY))),
     };
 }
@@ -163,9 +166,9 @@ fn defers_to_business(target: &Target, policy: &Policy, previous: &Stored) -> bo
         && age < policy.business_ttl() / 2
 }
 
-/// Only a record that may have to wait for a person says whose it is.
+/// Only a task, or a record that may have to wait for a person, says whose it is.
 fn origin(identity: &Identity, target: &Target, record: &Record, started: u64) -> Origin {
-    let (id, holds) = (&identity.key.id, record.hold);
+    let (id, holds) = (&identity.key.id, record.hold || record.task.is_some());
     let checks = record.checks.filter(|_| target.business_key.is_none());
     let holder = holds.then(|| Holder {
         caller: id.caller_json().into(),
@@ -309,10 +312,21 @@ pub(super) fn commits(ending: Ending, overruled: Option<Disposition>) -> bool {
 }
 
 /// The state that a fate leaves, with `result` if it is stored. `None` deletes the record.
-pub(super) fn state_after(fate: Fate, result: Option<Response>, has_steps: bool) -> Option<State> {
+pub(super) fn state_after(
+    fate: Fate,
+    result: Option<Response>,
+    standing: &mut Standing,
+    policy: &Policy,
+) -> Option<State> {
+    let tries =
+        standing.task.as_ref().map(|it| standing.number.saturating_sub(it.earlier_attempts));
+    let is_last = tries.is_some_and(|tries| tries >= policy.attempts);
+    standing.hold |= fate == Fate::Hold || is_last;
     match (fate, result) {
         (Fate::Store, Some(result)) => Some(State::Finished(result)),
-        (Fate::Free, _) => has_steps.then_some(State::Released),
+        (Fate::Free, _) if !is_last => {
+            (tries.is_some() || !standing.steps.is_empty()).then_some(State::Released)
+        }
         _ => Some(State::Unknown),
     }
 }
@@ -326,6 +340,7 @@ pub(super) struct Standing {
     /// The sequence number of the latest write.
     pub sequence: u32,
     pub steps: Vec<Step>,
+    pub task: Option<Box<Assignment>>,
 }
 
 /// The record that follows `claim`, but for its sequence number. It holds everything saved so far,
@@ -342,9 +357,10 @@ pub(super) fn next(
         record.hold = standing.hold;
         record.follows_unknown = standing.follows_unknown;
         record.steps.clone_from(&standing.steps);
+        record.task.clone_from(&standing.task);
         retain(&mut record, target, policy);
     }
-    if matches!(record.state, State::Running | State::Unknown) {
+    if matches!(record.state, State::Running | State::Unknown) || record.task.is_some() {
         record.origin = claim.origin.as_ref().map(|old| match record.hold == claim.hold {
             true => old.clone(),
             false => origin(identity, target, &record, old.started),
@@ -358,7 +374,7 @@ pub(super) fn keep(record: &Record, target: &Target, policy: &Policy) -> Duratio
     match record.state {
         State::Finished(_) => ttl(target, policy),
         State::Running => record.retention + policy.lease,
-        State::Released | State::Unknown => record.retention,
+        State::Released | State::Unknown => record.retention + task::delay(record, target),
     }
 }
 
@@ -375,12 +391,13 @@ pub(super) fn may_settle(
 ) -> Result<bool, RefusalCode> {
     // A key's record is listed only while no business record stands for its work.
     let standing = business.filter(|it| it.record.state != State::Released);
+    let is_open = own.is_unknown() || own.record.task.is_some() && !own.is_live();
     match listed {
-        Some(listed) => Ok(listed == own.record.revision && standing.is_none() && own.is_unknown()),
+        Some(listed) => Ok(listed == own.record.revision && standing.is_none() && is_open),
         None if own.is_live() || business.is_some_and(Stored::is_live) => {
             Err(RefusalCode::InProgress)
         }
-        None => Ok(own.is_unknown() && standing.is_none_or(Stored::is_unknown)),
+        None => Ok(is_open && standing.is_none_or(Stored::is_unknown)),
     }
 }
 
@@ -390,7 +407,9 @@ pub(super) fn settled(old: &Record, token: u64, result: Option<Response>) -> (Re
     let state = result.map_or(State::Released, State::Finished);
     let mut record = old.successor(Revision { token, sequence: 0 }, state);
     let keep = old.settled_for.unwrap_or(old.retention).max(Duration::from_secs(1));
-    if record.response().is_none() {
+    if record.response().is_none() && old.task.is_some() {
+        return (task::released(old, token), old.retention);
+    } else if record.response().is_none() {
         (record.steps, record.retention, record.follows_unknown) = (old.steps.clone(), keep, true);
     }
     let keep = if record.is_vacant() { VACANT_FOR } else { keep };

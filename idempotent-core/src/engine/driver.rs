@@ -120,6 +120,9 @@ impl<'a, W: Work> Driver<'a, W> {
             };
             // From here on the keeper renews the lease.
             let tenure = Tenure::start(self.engine, self.policy, Some(identity), Some(claims));
+            if tenure.lease.claimed().any(|(_, claim)| claim.hold) {
+                Box::pin(tenure.lease.enter()).await?;
+            }
             let Err(refusal) = tenure.lease.make_sure("start").await else {
                 // Boxed, as it is large and a replay never needs it.
                 return Box::pin(self.run(tenure, start)).await;
@@ -214,12 +217,16 @@ impl<'a, W: Work> Driver<'a, W> {
                         return Ok(Taken::Finished(response));
                     }
                     Verdict::Replay | Verdict::Wait => return Ok(Taken::Busy(id)),
+                    Verdict::Refuse(RefusalCode::OutcomeUnknown) => {
+                        return Err(Box::pin(self.refuse_held(id, &found)).await);
+                    }
                     Verdict::Refuse(code) => return Err(refuse(code)),
                     Verdict::MarkHeld => {
                         let held = decide::held(identity, target, policy, *found.record);
                         let mark = Action::Replace(held.revision, &held, held.retention);
                         if engine.records.call(id, mark, Purpose::Other, None).await?.changed {
-                            return Err(refuse(RefusalCode::OutcomeUnknown));
+                            let held = Stored::new(held.clone(), held.retention);
+                            return Err(Box::pin(self.refuse_held(id, &held)).await);
                         }
                     }
                     Verdict::TakeOver => seen = Some(found),
@@ -240,6 +247,12 @@ impl<'a, W: Work> Driver<'a, W> {
         }
         // Others won every race.
         Ok(Taken::Busy(id))
+    }
+
+    /// The record may have no entry yet, as when the previous release wrote it.
+    async fn refuse_held(&self, id: &RecordId, held: &Stored) -> StoreError {
+        let _ = self.engine.records.file(id, held).await;
+        refuse(RefusalCode::OutcomeUnknown)
     }
 
     /// New work is refused during a drain, and while saves are behind.
@@ -267,12 +280,13 @@ impl<'a, W: Work> Driver<'a, W> {
 
     /// Runs the work, and records how it ended. If this future is dropped, the tenure makes the
     /// outcome unknown.
-    async fn run(mut self, mut tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
+    pub async fn run(mut self, mut tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
         tenure.has_begun = true;
         let (attempt, limit) = (Attempt(tenure.lease.clone()), self.policy.max_run);
         let Ok(worked) =
             timeout(limit.unwrap_or(Duration::MAX), self.attempt(&attempt, start)).await
         else {
+            attempt.0.note_error("it ran past `max_run`, and was cancelled");
             tenure.finish(attempt.0.fate(Ending::Vanished), None).await;
             return Err(Refusal::timed_out());
         };

@@ -26,11 +26,11 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct Job {
-    lookup: Lookup,
+    pub(super) lookup: Lookup,
     fingerprint: Result<Fingerprint, Refusal>,
     business_key: Result<Option<Digest>, Refusal>,
     pub(super) policy: Policy,
-    reserves_connection: bool,
+    pub(super) reserves_connection: bool,
 }
 
 impl Job {
@@ -177,14 +177,14 @@ impl<T, E> Outcome<T, E> {
 }
 
 /// A job's closure, as work for the driver.
-pub(super) struct Task<W, T, E> {
+pub(super) struct Closure<W, T, E> {
     work: Option<W>,
     #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     reserves_connection: bool,
     outcome: Outcome<T, E>,
 }
 
-impl<W, T: Serialize + DeserializeOwned, E> Task<W, T, E> {
+impl<W, T: Serialize + DeserializeOwned, E> Closure<W, T, E> {
     pub fn new(job: &Job, work: W) -> Self {
         let outcome = Outcome::Refused(Refusal::new(RefusalCode::InProgress));
         Self { work: Some(work), reserves_connection: job.reserves_connection, outcome }
@@ -201,7 +201,7 @@ impl<W, T: Serialize + DeserializeOwned, E> Task<W, T, E> {
     }
 }
 
-impl<W, F, T, E> Work for Task<W, T, E>
+impl<W, F, T, E> Work for Closure<W, T, E>
 where
     W: FnOnce(Attempt) -> F,
     F: Future<Output = Result<T, E>>,
@@ -230,9 +230,6 @@ where
 
     async fn result(&mut self) -> Response {
         let Outcome::Ran(value) = &self.outcome else { return Response::unavailable(200) };
-        results::write_readable(value).map(results::response).unwrap_or_else(|refusal| {
-            tracing::error!(?refusal, "the work is done, but its result cannot be stored");
-            Response::unavailable(200)
-        })
+        results::of_work(value)
     }
 }

@@ -66,8 +66,19 @@ impl Keeper {
     }
 
     /// No key is claimed without a runtime, so there is one.
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let _ = self.runtime().map(|runtime| runtime.spawn(task));
+    }
+
+    /// Runs a future that need not be `Send` on one of the threads for tasks, never on the keeper's.
+    pub fn spawn_work<F: Future<Output = ()> + 'static>(
+        &self,
+        work: impl FnOnce() -> F + Send + 'static,
+    ) {
+        match self.runtime {
+            Some(_) => drop(tokio::task::spawn_local(work())),
+            None => drop(crate::thread::for_tasks().spawn_pinned(work)),
+        }
     }
 
     /// Makes a lease, and renews it from `first` on, until it ends.

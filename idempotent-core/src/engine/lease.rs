@@ -50,6 +50,8 @@ pub(super) struct Progress {
     pub phase: Phase,
     pub standing: Standing,
     pub steps: Steps,
+    /// Whether the work ended so that it waits for a person.
+    is_held: bool,
     pub overruled: Option<Disposition>,
     /// When the last renewal that landed was sent.
     renewed: Option<Instant>,
@@ -78,6 +80,7 @@ impl Lease {
         if let Some((Claims { key, business, .. }, _)) = &claims {
             let authority = business.as_ref().unwrap_or(key);
             (standing.number, standing.steps) = (authority.attempt, authority.steps.clone());
+            standing.task.clone_from(&authority.task);
             standing.hold = authority.hold || key.hold;
             standing.follows_unknown = authority.follows_unknown || key.follows_unknown;
         }
@@ -110,12 +113,30 @@ impl Lease {
         self.authority().map_or(Duration::ZERO, |claim| claim.retention)
     }
 
+    /// Each of its records, with its claim.
+    pub fn claimed(&self) -> impl Iterator<Item = (&RecordId, &Record)> {
+        let both = self.identity.as_ref().zip(self.claims.as_ref());
+        both.into_iter().flat_map(|(identity, (claims, _))| {
+            let business = identity.business.as_deref().zip(claims.business.as_deref());
+            business.into_iter().chain([(&identity.key, &*claims.key)]).map(|it| (&it.0.id, it.1))
+        })
+    }
+
+    /// Keeps a task's latest error, for the person who may have to look at it.
+    pub fn note_error(&self, error: &str) {
+        self.progress.lock().standing.task.iter_mut().for_each(|task| task.note_error(error));
+    }
+
     pub fn fate(&self, ending: Ending) -> Fate {
         let progress = self.progress.lock();
         let keeps_doubt =
             ending == Ending::NeverRan && self.claims.as_ref().is_some_and(|it| it.0.is_in_doubt);
         let trail = if keeps_doubt { Trail::InDoubt } else { progress.steps.trail() };
         decide::on_ending(ending, progress.overruled, trail, &self.policy)
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.progress.lock().is_held
     }
 
     fn is_running(&self) -> bool {
@@ -191,8 +212,8 @@ impl Lease {
 
     /// Ends the work. Returns the writes that leave its records in `state`, or delete them.
     pub fn last_writes(&self, state: Option<State>) -> Vec<Write> {
-        let Progress { phase, standing, .. } = &mut *self.progress.lock();
-        *phase = Phase::Saving;
+        let Progress { phase, standing, is_held, .. } = &mut *self.progress.lock();
+        (*phase, *is_held) = (Phase::Saving, standing.hold && state == Some(State::Unknown));
         self.writes(standing, standing.sequence, standing.sequence.saturating_add(1), state)
     }
 
@@ -213,6 +234,9 @@ impl Lease {
                     decide::next(identity, target, &self.policy, (claim, standing), state);
                 record.revision.sequence = sequence;
                 let keep = decide::keep(&record, target, &self.policy);
+                if record.task.is_some() {
+                    decide::task::date(&mut record, claims.since.elapsed(), keep, &self.policy);
+                }
                 (record, keep)
             });
             let written = (expected == 0).then(|| claim.clone());
@@ -230,9 +254,11 @@ impl Lease {
 
     /// Makes the last writes in order, and ends the lease. Leaves those that have not landed.
     pub async fn save(&self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
+        let is_task = self.authority().is_some_and(|claim| claim.task.is_some());
+        let purpose = if is_task { Purpose::Finish } else { Purpose::Save };
         while let Some(write) = writes.first_mut() {
-            if write.save(&self.records).await? {
-                writes.remove(0);
+            if write.save(&self.records, purpose).await? {
+                self.refile(writes.remove(0));
             } else {
                 lost_lease(&write.id, "save");
                 // The key's record must not be given a result that the business record refused.
@@ -295,8 +321,8 @@ impl Tenure {
         self.lease.transaction.roll_back();
         let state = {
             let standing = &mut self.lease.progress.lock().standing;
-            standing.hold |= fate == Fate::Hold;
-            decide::state_after(fate, result, !standing.steps.is_empty())
+            standing.number -= u32::from(standing.task.is_some() && !self.has_begun);
+            decide::state_after(fate, result, standing, &self.lease.policy)
         };
         self.lease.last_writes(state)
     }

@@ -29,11 +29,14 @@ pub struct Lookup {
     pub(super) listed: Option<Revision>,
 }
 
+pub(super) fn key_of(value: impl Serialize) -> Result<Key, Refusal> {
+    Key::from_value(&value)?.ok_or_else(|| Refusal::new(RefusalCode::KeyMissing))
+}
+
 impl Lookup {
     /// The key `key` of `operation`, where no caller is declared or keys are shared.
     pub fn new(operation: impl Into<String>, key: impl Serialize) -> Self {
-        let key = Key::from_value(&key)
-            .and_then(|key| key.ok_or_else(|| Refusal::new(RefusalCode::KeyMissing)));
+        let key = key_of(key);
         let (operation, caller) = (operation.into().into(), Ok(Caller::default()));
         Self { operation, key, caller, business_key: None, name: None, listed: None }
     }

@@ -7,20 +7,24 @@ mod claim;
 pub(crate) mod commit;
 mod decide;
 pub(crate) mod driver;
+mod index;
 pub(crate) mod job;
 mod keeper;
 mod lease;
+mod listings;
 pub(crate) mod lookup;
 mod records;
 mod results;
 pub(crate) mod status;
 mod steps;
+mod sweep;
+pub(crate) mod tasks;
 mod waiting;
 mod write;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, future::ready, sync::Arc, time::Duration};
 
-use futures::Stream;
+use futures::{Stream, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::Instrument;
 
@@ -28,11 +32,12 @@ use self::{
     admin::Admin,
     attempt::Attempt,
     driver::{Answer, Driver, Work},
-    job::{Job, Outcome, Task},
+    job::{Closure, Job, Outcome},
     keeper::Keeper,
     lookup::Lookup,
     records::Records,
     status::{KeyStatus, Unfinished},
+    tasks::Board,
     waiting::Rooms,
 };
 use crate::{
@@ -40,7 +45,7 @@ use crate::{
     policy::{MAX_TIME, Policy},
     record::Response,
     request::{Identity, Request, value::Caller},
-    store::{Listing, Store, Terms, address::AddressError, connect},
+    store::{Listing, Store, Terms, Wanted, address::AddressError, connect},
     telemetry::Trace,
 };
 
@@ -57,6 +62,7 @@ pub struct Engine {
     keeper: Arc<Keeper>,
     rooms: Arc<Rooms>,
     unfinished: Arc<Listing>,
+    board: Arc<Board>,
 }
 
 impl Engine {
@@ -80,16 +86,19 @@ impl Engine {
             store,
             prefix: DEFAULT_PREFIX.into(),
             terms: Terms::DEFAULT,
+            pace: Arc::default(),
             #[cfg(feature = "encryption")]
             keyring: None,
         });
-        let unfinished = Arc::new(records.listing(None));
-        Self { records, keeper: Arc::default(), rooms: Arc::default(), unfinished }
+        let unfinished = Arc::new(records.listing(Wanted::Unfinished));
+        let (keeper, rooms, board) = Default::default();
+        Self { records, keeper, rooms, unfinished, board }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Records)) -> Self {
         change(Arc::make_mut(&mut self.records));
-        self.unfinished = Arc::new(self.records.listing(None));
+        self.board = Arc::default();
+        self.unfinished = Arc::new(self.records.listing(Wanted::Unfinished));
         self
     }
 
@@ -136,7 +145,7 @@ impl Engine {
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<T, E>>,
     {
-        let (trace, mut task) = (Trace::start(), Task::new(&job, work));
+        let (trace, mut task) = (Trace::start(), Closure::new(&job, work));
         let answer = match job.identify(&self.records.prefix) {
             Ok(identity) => {
                 self.drive(&job.policy, Some(&identity), &mut task, &trace)
@@ -166,7 +175,7 @@ impl Engine {
         Ok(self.records.ping().await?)
     }
 
-    /// Stops claiming keys, then waits until running work has finished and is saved.
+    /// Stops claiming keys and taking tasks, then waits until running work has finished and is saved.
     ///
     /// From then on new keys get `store-unavailable`, and finished ones still replay. Returns
     /// whether everything finished within `limit`.
@@ -217,12 +226,21 @@ impl Engine {
         self.admin().derived_key(lookup, label).await
     }
 
-    /// All work that is running or has an unknown outcome, in no order. It walks the whole store.
+    /// All work that is running or has an unknown outcome, and tasks that wait, in no order. It
+    /// walks the whole store.
     ///
     /// A store that cannot list gives `not-configured`. An unreadable record is listed by its
     /// name if its state can still be told, and is otherwise logged and skipped.
     pub fn unfinished(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
-        self.admin().unfinished(&self.unfinished)
+        listings::unfinished(&self.records, &self.unfinished).err_into()
+    }
+
+    /// What [needs a person](Unfinished::is_held), in no order. It reads the index.
+    ///
+    /// The first call on a store also walks it once. A store that has no index is walked each time.
+    pub fn held(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
+        let watched = listings::watched(&self.records, &self.unfinished);
+        watched.try_filter(|it| ready(it.is_held())).err_into()
     }
 
     /// The entry that [`unfinished`](Self::unfinished) has for one key, if it has one.
@@ -233,15 +251,15 @@ impl Engine {
         self.admin().entry(lookup).await
     }
 
-    /// How many keys are [held](Unfinished::is_held), for a gauge. It walks the whole store.
+    /// How many entries [`held`](Self::held) has.
     ///
     /// # Errors
     /// If the store fails or cannot list.
     pub async fn count_held(&self) -> Result<u64, Refusal> {
-        self.admin().count_held(&self.unfinished).await
+        self.held().try_fold(0, |count, _| ready(Ok(count + 1))).await
     }
 
-    /// Gives a job whose outcome is unknown the result that repeats will get from now on.
+    /// Gives a job whose outcome is unknown, or a task, the result that repeats will get from now on.
     /// Returns false, and changes nothing, if the key is in any other settled state.
     ///
     /// # Errors
@@ -252,6 +270,7 @@ impl Engine {
     }
 
     /// Frees a key whose outcome is unknown, so that the next repeat runs, after its saved steps.
+    /// A task gets new attempts.
     /// Returns false, and changes nothing, if the key is in any other settled state.
     ///
     /// # Errors
@@ -281,7 +300,7 @@ impl Engine {
         if caller.is_empty() {
             return Err(Refusal::not_configured("`erase_caller` needs a caller, and `()` is none"));
         }
-        self.admin().erase(&self.records.listing(Some(caller))).await
+        self.admin().erase(&self.records.listing(Wanted::Callers(caller))).await
     }
 }
 

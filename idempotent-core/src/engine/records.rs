@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{timeout, timeout_at};
 
+use super::index::Pace;
 #[cfg(feature = "encryption")]
 use crate::record::keyring::Keyring;
 use crate::{
@@ -12,7 +13,7 @@ use crate::{
     request::{id::Checks, key::Key, value::Caller},
     store::{
         Action, Call, Listing, Purpose, Record, RecordId, Reply, Revision, Store, StoreError,
-        Stored, Terms,
+        Stored, Terms, Wanted,
     },
     telemetry,
 };
@@ -25,14 +26,14 @@ pub(super) struct Records {
     pub store: Arc<dyn Store>,
     pub prefix: String,
     pub terms: Terms,
+    pub pace: Arc<Pace>,
     #[cfg(feature = "encryption")]
     pub keyring: Option<Keyring>,
 }
 
 impl Records {
-    /// The finished records of `caller`, or without one the unfinished records of all.
-    pub fn listing(&self, caller: Option<String>) -> Listing {
-        Listing { prefix: self.prefix.clone(), limit: self.terms.limit, caller }
+    pub fn listing(&self, wanted: Wanted) -> Listing {
+        Listing { prefix: self.prefix.clone(), limit: self.terms.limit, wanted }
     }
 
     pub async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
@@ -120,7 +121,7 @@ impl Records {
     }
 
     #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-    fn open(&self, id: &RecordId, found: &mut Stored) -> Result<(), StoreError> {
+    pub fn open(&self, id: &RecordId, found: &mut Stored) -> Result<(), StoreError> {
         let Some(sealed) = &found.record.sealed else { return Ok(()) };
         #[cfg(feature = "encryption")]
         if let Some(record) = self.keyring.as_ref().and_then(|keyring| keyring.open(id, sealed)) {

@@ -91,3 +91,11 @@ pub(super) fn response(json: Vec<u8>) -> Response {
     let body = (json.len() <= Policy::MAX_RESPONSE_BYTES).then(|| json.into());
     Response::new(200, [("content-type", b"application/json".as_slice())], body)
 }
+
+/// What is stored for work that gave `value`.
+pub(super) fn of_work<T: Serialize + DeserializeOwned>(value: &T) -> Response {
+    write_readable(value).map(response).unwrap_or_else(|refusal| {
+        tracing::error!(?refusal, "the work is done, but its result cannot be stored");
+        Response::unavailable(200)
+    })
+}

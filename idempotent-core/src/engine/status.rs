@@ -9,7 +9,7 @@ use super::lookup::Lookup;
 use crate::{
     record::{Response, State},
     request::{id::Checks, key::Key, value::Caller},
-    store::{Record, RecordId, Revision, Stored},
+    store::{Record, RecordId, Revision, Stored, index::DueIn},
 };
 
 /// Where a key stands. It serializes as its name in lower case.
@@ -25,6 +25,8 @@ pub enum KeyState {
     Failed,
     /// The last attempt died, panicked or ended in an error that was not stored.
     Unknown,
+    /// A task waits for its first attempt, or its next.
+    Waiting,
 }
 
 /// What is known about a key. It holds no response body and no step's result.
@@ -35,7 +37,7 @@ pub enum KeyState {
 pub struct KeyStatus {
     /// Where it stands.
     pub state: KeyState,
-    /// The number of the latest attempt.
+    /// The number of the latest attempt. 0 for a task that has had none.
     pub attempt: u32,
     /// The last step that was saved, until a result is stored.
     pub last_step: Option<String>,
@@ -51,8 +53,9 @@ impl KeyStatus {
         let record = &stored.record;
         let state = match &record.state {
             State::Finished(response) if response.status() < 400 => KeyState::Succeeded,
-            State::Finished(_) | State::Released => KeyState::Failed,
             _ if stored.is_live() => KeyState::Running,
+            _ if record.task.is_some() && !stored.is_held() => KeyState::Waiting,
+            State::Finished(_) | State::Released => KeyState::Failed,
             _ => KeyState::Unknown,
         };
         let now = SystemTime::now();
@@ -85,10 +88,10 @@ fn optional_time<S: Serializer>(at: &Option<SystemTime>, serializer: S) -> Resul
     }
 }
 
-/// Work that is running, or whose outcome is unknown.
+/// Work that is running or whose outcome is unknown, or a task that waits.
 ///
-/// The caller, the key and derived keys are known where the route or job holds or recovers. A
-/// record that an older release wrote also lacks its operation and its start.
+/// The caller, the key and derived keys are known for a task, and where the route or job holds or
+/// recovers. A record that an older release wrote also lacks its operation and its start.
 #[derive(Clone, Serialize)]
 pub struct Unfinished {
     name: String,
@@ -103,6 +106,16 @@ pub struct Unfinished {
     started_at: Option<SystemTime>,
     #[serde(serialize_with = "time")]
     expires_at: SystemTime,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "optional_time")]
+    next_try_at: Option<SystemTime>,
+    #[serde(skip)]
+    is_task: bool,
+    #[serde(skip)]
+    due_in: DueIn,
+    #[serde(skip)]
+    pub(super) id: RecordId,
     #[serde(skip)]
     steps: Vec<String>,
     #[serde(skip)]
@@ -128,21 +141,36 @@ impl Unfinished {
         let authority = holders_id(id, record).zip(origin).map(|(key, origin)| {
             origin.business.as_deref().map_or_else(|| key.clone(), |digest| key.sibling(*digest))
         });
-        matches!(status.state, KeyState::Running | KeyState::Unknown).then(|| Self {
+        let is_waiting = status.state == KeyState::Waiting;
+        (!matches!(status.state, KeyState::Succeeded | KeyState::Failed)).then(|| Self {
             name: id.name(),
             operation: origin.map(|origin| origin.operation.to_string()),
             caller: holder.and_then(|holder| super::results::read(holder.caller.as_bytes()).ok()),
             key: holder.map(|holder| holder.key.clone()),
             state: status.state,
-            held: record.hold && status.state == KeyState::Unknown,
+            held: stored.is_held(),
             attempt: status.attempt,
             last_step: status.last_step,
             started_at: origin.and_then(|origin| origin.started_at()),
             expires_at: status.expires_at,
+            last_error: record.task.as_ref().map(|it| it.error.clone()).filter(|it| !it.is_empty()),
+            next_try_at: status.expires_at.checked_sub(record.retention).filter(|_| is_waiting),
+            is_task: record.task.is_some(),
+            due_in: stored.due_in(),
+            id: id.clone(),
             steps: record.finished_steps().map(str::to_owned).collect(),
             revision: record.revision,
             authority: authority.zip(holder.map(|holder| holder.checks)),
         })
+    }
+
+    /// For a task of a kind that no server takes.
+    pub(super) fn stranded_if_due_before(self, limit: DueIn) -> Option<Self> {
+        let last_error = Some("no server takes tasks of this name".to_owned());
+        match self.held {
+            true => Some(self),
+            false => (self.due_in < limit).then_some(Self { held: true, last_error, ..self }),
+        }
     }
 
     /// The record's name, for [`Lookup::record`].
@@ -165,14 +193,30 @@ impl Unfinished {
         self.key.as_deref()
     }
 
-    /// [`KeyState::Running`] or [`KeyState::Unknown`].
+    /// [`KeyState::Running`], [`KeyState::Unknown`] or [`KeyState::Waiting`].
     pub fn state(&self) -> KeyState {
         self.state
     }
 
-    /// Whether its outcome is unknown and a retry will not simply run it again.
+    /// Whether it needs a person: its outcome is unknown and a retry will not simply run it again,
+    /// or it is a task that is parked. In `held()`, also a task that no server takes.
     pub fn is_held(&self) -> bool {
         self.held
+    }
+
+    /// Whether it is a task.
+    pub fn is_task(&self) -> bool {
+        self.is_task
+    }
+
+    /// Why a task's last attempt failed, or why it is parked.
+    pub fn last_error(&self) -> Option<&str> {
+        self.last_error.as_deref()
+    }
+
+    /// From when a task that waits may be tried.
+    pub fn next_try_at(&self) -> Option<SystemTime> {
+        self.next_try_at
     }
 
     /// The number of the latest attempt.
@@ -190,7 +234,8 @@ impl Unfinished {
         &self.steps
     }
 
-    /// When the first attempt that is still in doubt began, by its server's clock.
+    /// When the first attempt that is still in doubt began, or the task was submitted, by that
+    /// server's clock.
     pub fn started_at(&self) -> Option<SystemTime> {
         self.started_at
     }

@@ -32,10 +32,10 @@ impl Write {
     }
 
     /// Records how work ended. Returns false if another attempt has taken the record over.
-    pub async fn save(&mut self, records: &Records) -> Result<bool, StoreError> {
+    pub async fn save(&mut self, records: &Records, purpose: Purpose) -> Result<bool, StoreError> {
         loop {
-            let saved = match self.send(records, Purpose::Save).await {
-                Ok(false) => self.put_back(records, Purpose::Save).await,
+            let saved = match self.send(records, purpose).await {
+                Ok(false) => self.put_back(records, purpose).await,
                 sent => sent,
             };
             if !(saved.as_ref().is_err_and(|error| error.is_too_large) && self.drop_body()) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 
 use super::{
+    assignment::Assignment,
     origin::Origin,
     response::Response,
     state::{FIRST_OF_ATTEMPT, Record, Revision, State, Step},
@@ -46,6 +47,8 @@ const ORIGIN: u8 = FIRST_OF_ATTEMPT;
 const SETTLED_FOR: u8 = 0x41;
 /// A reader keeps the unknown fields below this tag, and refuses the record for any other.
 const FIRST_CRITICAL: u8 = 0x80;
+/// A release that knows no tasks must neither run nor free one.
+const TASK: u8 = FIRST_CRITICAL;
 
 /// The start of a record, up to the end of its caller's mark.
 pub(crate) const HEAD_BYTES: usize = 39;
@@ -122,6 +125,7 @@ impl Record {
             put_written(out, ORIGIN, |out| origin.write(out));
         }
         self.settled_for.inspect(|&time| put_field(out, SETTLED_FOR, &[&millis(time)]));
+        self.task.as_ref().inspect(|task| put_written(out, TASK, |out| task.write(out)));
         for (tag, field) in &self.later {
             put_field(out, *tag, &[field]);
         }
@@ -195,10 +199,6 @@ impl Glimpse {
             }
         }
         Some(glimpse)
-    }
-
-    pub fn is_unfinished(&self) -> bool {
-        matches!(self.state, RUNNING | UNKNOWN)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -314,7 +314,8 @@ fn decode(mut bytes: Bytes) -> Option<Record> {
             ORIGIN if let Some(origin) = Origin::read(field.clone()) => {
                 record.origin = Some(origin);
             }
-            FIRST_CRITICAL.. => return None,
+            TASK => record.task = Some(Box::new(Assignment::read(field, &bytes)?)),
+            _ if tag > FIRST_CRITICAL => return None,
             _ => record.later.push((tag, bytes.slice_ref(field.0))),
         }
     }

@@ -1,5 +1,6 @@
 //! What is stored for a key.
 
+mod assignment;
 mod codec;
 #[cfg(feature = "encryption")]
 pub(crate) mod keyring;
@@ -10,6 +11,7 @@ mod state;
 mod tests;
 
 pub(crate) use self::{
+    assignment::Assignment,
     codec::{Glimpse, HEAD_BYTES},
     origin::{Holder, Origin},
     state::{State, Step},

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use bytes::Bytes;
 
-use super::{origin::Origin, response::Response};
+use super::{assignment::Assignment, origin::Origin, response::Response};
 use crate::request::{
     id::{Checks, Marks},
     value::Digest,
@@ -56,7 +56,7 @@ impl Step {
 pub(crate) enum State {
     /// An attempt has claimed the key. Once its lease lapses, this counts as `Unknown`.
     Running,
-    /// The attempt gave the key up. Without steps, this is the same as no record.
+    /// The attempt gave the key up. Without steps or a task, this is the same as no record.
     Released,
     /// The attempt ended, and nobody knows whether its work was done.
     Unknown,
@@ -85,6 +85,8 @@ pub struct Record {
     pub(crate) settled_for: Option<Duration>,
     /// Kept only while the work is running or its outcome is unknown.
     pub(crate) origin: Option<Origin>,
+    /// On a task that has not ended.
+    pub(crate) task: Option<Box<Assignment>>,
     /// The fields of later releases, by tag.
     pub(crate) later: Vec<(u8, Bytes)>,
     /// The whole of an encrypted record that has not been opened. Only its revision, state, hold
@@ -108,6 +110,7 @@ impl Record {
             marks: Marks::default(),
             settled_for: None,
             origin: None,
+            task: None,
             later: Vec::new(),
             sealed: None,
         }
@@ -147,13 +150,16 @@ impl Record {
 
     /// Whether this record binds nobody, and only keeps a late claim from landing.
     pub(crate) fn is_vacant(&self) -> bool {
-        self.state == State::Released && self.steps.is_empty() && self.sealed.is_none()
+        self.state == State::Released
+            && self.steps.is_empty()
+            && self.sealed.is_none()
+            && self.task.is_none()
     }
 
     /// Whether encryption has anything to hide in it.
     pub(crate) fn has_secrets(&self) -> bool {
         let has_holder = self.origin.as_ref().is_some_and(|it| it.holder.is_some());
-        self.response().is_some() || !self.steps.is_empty() || has_holder
+        self.response().is_some() || !self.steps.is_empty() || has_holder || self.task.is_some()
     }
 
     /// The steps that have a result, in order.
@@ -165,7 +171,8 @@ impl Record {
     pub(crate) fn size(&self) -> usize {
         let steps = self.steps.iter().map(|step| step.name.len() + step.json.len() + 8);
         let sealed = self.sealed.as_ref().map_or(0, |bytes| bytes.len());
-        128 + self.response().map_or(0, Response::size) + steps.sum::<usize>() + sealed
+        let input = self.task.as_ref().map_or(0, |task| task.input.len());
+        128 + input + self.response().map_or(0, Response::size) + steps.sum::<usize>() + sealed
     }
 }
 

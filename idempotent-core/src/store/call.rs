@@ -4,7 +4,10 @@ use std::{fmt, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Record, RecordId, Revision, StoreError, Stored};
+use super::{
+    Record, RecordId, Revision, Store, StoreError, Stored,
+    index::{Indexed, Op},
+};
 
 /// A call to one of a [`Store`](super::Store)'s four methods on a record, with its deadline, its
 /// purpose and the record last written. A store that wraps another passes it on as it is.
@@ -27,6 +30,8 @@ pub(crate) enum Action<'a> {
     Insert(&'a Record, Duration),
     Replace(Revision, &'a Record, Duration),
     Delete(Option<Revision>),
+    /// The call's id has only the prefix.
+    Index(&'a Op),
 }
 
 /// What a call is for, which decides what it may wait behind and what may refuse it.
@@ -34,12 +39,16 @@ pub(crate) enum Action<'a> {
 pub(crate) enum Purpose {
     /// A first claim or a takeover. Work starts if it lands.
     Claim,
+    /// A task's claim or its first record, or an entry that work rests on. It must outlast a failover.
+    Accept,
     /// A ping's claim, on a key of its own.
     Probe,
     /// Keeps running work's lease, with its steps.
     Renewal,
     /// Records how work ended.
     Save,
+    /// Records how a task's attempt ended. It must outlast a failover, since its entry then goes.
+    Finish,
     /// A read, a support call, or taking a claim back.
     Other,
 }
@@ -62,6 +71,8 @@ pub struct Reply {
     pub(crate) found: Option<Stored>,
     /// Whether a replace or a delete took place.
     pub(crate) changed: bool,
+    /// `None` from a store that has no index.
+    pub(crate) indexed: Option<Box<Indexed>>,
 }
 
 impl Terms {
@@ -92,6 +103,32 @@ impl<'a> Call<'a> {
         Self::new(id, action, purpose, Terms { limit: Duration::from_secs(60), ..Terms::DEFAULT })
     }
 
+    /// Makes it through the four methods of a store that has no index.
+    pub(crate) async fn by_methods(
+        self,
+        store: &(impl Store + ?Sized),
+    ) -> Result<Reply, StoreError> {
+        let id = self.id;
+        Ok(match self.action {
+            Action::Get => store.get(id).await?.into(),
+            Action::Insert(record, keep) => store.insert(id, record, keep).await?.into(),
+            Action::Replace(expected, record, keep) => {
+                store.replace(id, expected, record, keep).await?.into()
+            }
+            Action::Delete(expected) => store.delete(id, expected).await?.into(),
+            Action::Index(_) => Reply::default(),
+        })
+    }
+
+    /// If it is about the index: a function that makes it on a memory store, for a simulated
+    /// network that delivers calls late or twice.
+    #[doc(hidden)]
+    pub fn for_later(&self) -> Option<impl Fn(&crate::MemoryStore) -> Reply + Send + Sync + use<>> {
+        let Action::Index(op) = self.action else { return None };
+        let (id, op) = (self.id.clone(), op.clone());
+        Some(move |store: &crate::MemoryStore| store.index(id.prefix(), &op).into())
+    }
+
     /// The record that it is about.
     pub fn id(&self) -> &RecordId {
         self.id
@@ -104,7 +141,8 @@ impl<'a> Call<'a> {
 
     /// Whether a server that may evict must refuse it.
     pub(crate) fn needs_keeping(&self) -> bool {
-        matches!(self.purpose, Purpose::Claim | Purpose::Probe) && !self.terms.allows_eviction
+        matches!(self.purpose, Purpose::Claim | Purpose::Accept | Purpose::Probe)
+            && !self.terms.allows_eviction
     }
 }
 
@@ -113,7 +151,7 @@ impl<'a> Action<'a> {
     pub fn record(self) -> Option<(&'a Record, Duration)> {
         match self {
             Self::Insert(record, keep) | Self::Replace(_, record, keep) => Some((record, keep)),
-            Self::Get | Self::Delete(_) => None,
+            Self::Get | Self::Delete(_) | Self::Index(_) => None,
         }
     }
 
@@ -123,6 +161,7 @@ impl<'a> Action<'a> {
             Self::Insert(..) => "insert",
             Self::Replace(..) => "replace",
             Self::Delete(_) => "delete",
+            Self::Index(_) => "index",
         }
     }
 }
@@ -130,19 +169,25 @@ impl<'a> Action<'a> {
 impl Purpose {
     /// Running work never queues behind the rest.
     pub fn is_of_running_work(self) -> bool {
-        matches!(self, Self::Renewal | Self::Save)
+        matches!(self, Self::Renewal | Self::Save | Self::Finish)
     }
 }
 
 impl From<Option<Stored>> for Reply {
     fn from(found: Option<Stored>) -> Self {
-        Self { found, changed: false }
+        Self { found, ..Self::default() }
     }
 }
 
 impl From<bool> for Reply {
     fn from(changed: bool) -> Self {
-        Self { found: None, changed }
+        Self { changed, ..Self::default() }
+    }
+}
+
+impl From<Indexed> for Reply {
+    fn from(indexed: Indexed) -> Self {
+        Self { indexed: Some(Box::new(indexed)), ..Self::default() }
     }
 }
 

@@ -20,9 +20,9 @@ pub struct StoreError {
     /// Whether a claim had met a record before it failed, so that its key is in use.
     pub(crate) is_in_use: bool,
     /// Whether a claim was refused because the store may evict.
-    pub(super) is_eviction: bool,
+    pub(crate) is_eviction: bool,
     /// For an unreadable record that is not finished: its outline, and the time that it has left.
-    pub(super) outline: Option<Box<(Record, Duration)>>,
+    pub(crate) outline: Option<Box<(Record, Duration)>>,
 }
 
 impl StoreError {

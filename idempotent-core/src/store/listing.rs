@@ -19,14 +19,21 @@ pub struct Listing {
     pub(crate) prefix: String,
     /// The time limit of one call. A page has five times as long, being the work of a thousand.
     pub(crate) limit: Duration,
-    /// The finished records of this caller. Without one, the unfinished records of all.
-    pub(crate) caller: Option<String>,
+    pub(crate) wanted: Wanted,
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Wanted {
+    /// Released ones too, since a task that waits is one.
+    Unfinished,
+    /// The finished records of this caller.
+    Callers(String),
 }
 
 impl Listing {
     /// How many of a record's first bytes [`pick`](Self::pick) needs.
     pub fn head_bytes(&self) -> usize {
-        if self.caller.is_some() { HEAD_BYTES } else { Glimpse::STATE_BYTES }
+        if matches!(self.wanted, Wanted::Callers(_)) { HEAD_BYTES } else { Glimpse::STATE_BYTES }
     }
 
     /// The names of all wanted records start with this.
@@ -44,15 +51,17 @@ impl Listing {
     }
 
     pub(crate) fn wants(&self, head: &[u8]) -> bool {
-        Glimpse::of(head).is_some_and(|it| match &self.caller {
-            None => it.is_unfinished(),
-            Some(_) => it.is_finished() && (it.is_sealed || self.is_callers(it.caller_mark)),
+        Glimpse::of(head).is_some_and(|it| match &self.wanted {
+            Wanted::Unfinished => !it.is_finished(),
+            Wanted::Callers(_) => {
+                it.is_finished() && (it.is_sealed || self.is_callers(it.caller_mark))
+            }
         })
     }
 
     pub(crate) fn is_callers(&self, marked: Option<([u8; 6], [u8; 16])>) -> bool {
-        let both = marked.zip(self.caller.as_ref());
-        both.is_some_and(|((mark, salt), caller)| mark == caller_mark(self.prefix(), caller, &salt))
+        let Wanted::Callers(caller) = &self.wanted else { return false };
+        marked.is_some_and(|(mark, salt)| mark == caller_mark(self.prefix(), caller, &salt))
     }
 
     /// Reads page after page, until one gives no cursor for the next.

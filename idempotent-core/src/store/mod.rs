@@ -9,6 +9,7 @@ pub(crate) mod aspnet;
 mod call;
 pub(crate) mod connect;
 mod error;
+pub(crate) mod index;
 mod listing;
 #[cfg(feature = "memcached")]
 pub(crate) mod memcached;
@@ -25,9 +26,12 @@ use std::time::Duration;
 
 pub use async_trait::async_trait;
 
-pub(crate) use self::call::{Action, Purpose, Terms, plain_calls, within};
 #[cfg(feature = "postgres")]
 pub use self::postgres::transaction::Transactions;
+pub(crate) use self::{
+    call::{Action, Purpose, Terms, plain_calls, within},
+    listing::Wanted,
+};
 pub use self::{
     call::{Call, Reply},
     error::StoreError,
@@ -79,17 +83,10 @@ pub trait Store: Send + Sync + 'static {
     async fn ping(&self) -> Result<(), StoreError>;
 
     /// How the engine calls the four methods on a record. The library's stores use what else the
-    /// call says, such as that it is a renewal, or that the service allows eviction.
+    /// call says, such as that it is a renewal, or that the service allows eviction. They also keep
+    /// their index through it. A store without one has no tasks, and is walked for its held keys.
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
-        let id = call.id;
-        Ok(match call.action {
-            Action::Get => self.get(id).await?.into(),
-            Action::Insert(record, keep) => self.insert(id, record, keep).await?.into(),
-            Action::Replace(expected, record, keep) => {
-                self.replace(id, expected, record, keep).await?.into()
-            }
-            Action::Delete(expected) => self.delete(id, expected).await?.into(),
-        })
+        call.by_methods(self).await
     }
 
     /// Finds the records that `listing` [picks](Listing::pick), in any order and perhaps more

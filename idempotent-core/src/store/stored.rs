@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::error::StoreError;
+use super::{
+    error::StoreError,
+    index::{DueIn, due_in},
+};
 use crate::record::{Glimpse, Record, State};
 
 /// A record as a store found it.
@@ -40,6 +43,16 @@ impl Stored {
     /// Whether an owner holds a lease on it.
     pub(crate) fn is_live(&self) -> bool {
         self.record.state == State::Running && self.expires_in > self.record.retention
+    }
+
+    /// When its lease ends, or a task that waits may next be tried.
+    pub(crate) fn due_in(&self) -> DueIn {
+        due_in(self.expires_in) - due_in(self.record.retention)
+    }
+
+    /// Whether it waits for a person, or for `recover`.
+    pub(crate) fn is_held(&self) -> bool {
+        self.record.hold && self.is_unknown()
     }
 
     /// Whether its last attempt died or ended without a known outcome.

@@ -10,7 +10,10 @@ pub use self::contract::check_store;
 use crate::{
     MemoryStore,
     record::State,
-    store::{Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, async_trait},
+    store::{
+        Action, Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError,
+        Stored, async_trait,
+    },
 };
 
 /// A memory store whose clock and faults a test controls. Clones share both.
@@ -137,6 +140,14 @@ impl Store for TestStore {
             return Ok(true);
         }
         self.memory.delete(id, expected).await
+    }
+
+    /// Calls to the index never fail, since tasks make them at any time.
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        match call.action {
+            Action::Index(_) => self.memory.call(call).await,
+            _ => call.by_methods(self).await,
+        }
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use idempotent_tests::new_key;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::rig::{Load, Rig, number_after, order};
+use crate::rig::{Load, Rig, number_after, order, patiently};
 
 pub async fn memory() {
     println!("\nRedis bytes a record\n\n| Response | ours | floor | peer |\n|---|---|---|---|");
@@ -116,4 +116,18 @@ pub async fn limits() {
         println!("| {name} | {status} | {ms:.0} | {:.1} |", rig.service_mib("VmHWM"));
     }
     client.keyed("/unread", "warm").await.is("201 replay");
+}
+
+pub async fn backlog() {
+    println!("\nA backlog of tasks of three steps\n");
+    println!("| Store | Tasks | Seconds to drain | Peak MiB |\n|---|---|---|---|");
+    for count in [10_000, 100_000] {
+        let postgres = idempotent_tests::postgres::Postgres::start().await;
+        for (name, store) in [("Redis", "redis"), ("PostgreSQL", &postgres.url())] {
+            let rig = Rig::workflows(store).await;
+            let call = rig.service.client.post(&format!("/backlog/{count}"));
+            let seconds = patiently(call).await.parse::<f64>().unwrap();
+            println!("| {name} | {count} | {seconds:.1} | {:.0} |", rig.service_mib("VmHWM"));
+        }
+    }
 }

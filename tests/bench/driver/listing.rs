@@ -1,4 +1,4 @@
-//! Finding a hundred held keys among a million records.
+//! Counting a hundred held keys, from the index and by a walk.
 
 use std::time::Instant;
 
@@ -6,40 +6,59 @@ use idempotent_tests::{new_key, postgres::Postgres};
 
 use crate::rig::{Load, Rig};
 
-async fn measure(store: &str, rig: &Rig) {
-    let client = &rig.service.client;
+async fn hold_a_hundred(rig: &Rig) {
     for _ in 0..100 {
-        client.keyed("/stuck", &new_key()).await.is("502");
+        rig.service.client.keyed("/stuck", &new_key()).await.is("502");
     }
-    let (start, mut served) = (Instant::now(), 0);
-    let serve = async {
-        loop {
-            client.post("/ours").key(&new_key()).json("{}").send().await.is("201");
-            served += 1;
+}
+
+async fn measure(store: &str, records: u32, rig: &Rig) {
+    let median_ms = async |path| {
+        let mut times = Vec::new();
+        for _ in 0..5 {
+            let start = Instant::now();
+            assert_eq!(rig.service.client.get(path).send().await.text(), "100");
+            times.push(start.elapsed());
         }
+        times.sort();
+        times[2].as_secs_f64() * 1e3
     };
-    tokio::select! {
-        held = client.get("/held").send() => assert_eq!(held.text(), "100"),
-        () = serve => {}
-    }
-    let (seconds, peak) = (start.elapsed().as_secs_f64(), rig.service_mib("VmHWM"));
-    println!("| {store} | {seconds:.1} | {peak:.0} | {served} |");
+    let (walk, index) = (median_ms("/walk").await, median_ms("/held").await);
+    let (ratio, peak) = (walk / index, rig.service_mib("VmHWM"));
+    println!("| {store} | {records} | {walk:.0} | {index:.1} | {ratio:.0} | {peak:.0} |");
+}
+
+/// Copies the first finished record under the names of these numbers.
+async fn copy_in(postgres: &Postgres, numbers: [u32; 2]) {
+    let [first, last] = numbers;
+    let copies = format!(
+        "INSERT INTO idempotent_records (name, token, sequence, record, expires_at)
+        SELECT 'idem:' || translate(encode(decode(md5(n::text), 'hex'), 'base64'), '+/=', '-_'),
+            token, sequence, record, expires_at
+        FROM (SELECT * FROM idempotent_records ORDER BY expires_at LIMIT 1) it, generate_series({first}, {last}) n;
+        ANALYZE idempotent_records"
+    );
+    sqlx::raw_sql(sqlx::AssertSqlSafe(copies)).execute(&postgres.pool(1).await).await.unwrap();
 }
 
 pub async fn listing() {
-    println!("\n100 held keys among a million records\n");
-    println!("| Store | Seconds | Peak MiB | New keys served meanwhile |\n|---|---|---|---|");
+    println!("\n100 held keys\n");
+    println!(
+        "| Store | Records | Walk, ms | Index, ms | Walk ÷ index | Peak MiB |\n|---|---|---|---|---|---|"
+    );
     let rig = Rig::start("redis").await;
-    rig.fill(Load::SMALL, 1e6).await;
-    measure("Redis", &rig).await;
+    hold_a_hundred(&rig).await;
+    for records in [100_000, 1_000_000] {
+        rig.fill(Load::SMALL, records.into()).await;
+        measure("Redis", records, &rig).await;
+    }
 
     let postgres = Postgres::start().await;
     let rig = Rig::start(&postgres.url()).await;
     rig.service.client.post("/ours").key("k").json("{}").send().await.is("201");
-    let copies = "INSERT INTO idempotent_records (name, token, sequence, record, expires_at)
-        SELECT 'idem:' || translate(encode(decode(md5(n::text), 'hex'), 'base64'), '+/=', '-_'),
-            token, sequence, record, expires_at
-        FROM idempotent_records, generate_series(1, 1000000) n; ANALYZE idempotent_records";
-    sqlx::raw_sql(copies).execute(&postgres.pool(1).await).await.unwrap();
-    measure("PostgreSQL", &rig).await;
+    hold_a_hundred(&rig).await;
+    for numbers in [[1, 100_000], [100_001, 1_000_000]] {
+        copy_in(&postgres, numbers).await;
+        measure("PostgreSQL", numbers[1], &rig).await;
+    }
 }

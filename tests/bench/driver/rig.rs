@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use idempotent_tests::{process::Service, redis::Redis};
+use idempotent_tests::{client::Call, process::Service, redis::Redis};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -81,6 +81,11 @@ impl Rig {
     /// The same service, built against the latest release.
     pub async fn released(redis: Redis, store: &str) -> Self {
         Self::launch("RELEASED_BENCH_SERVICE", redis, store).await
+    }
+
+    /// The service that has tasks.
+    pub async fn workflows(store: &str) -> Self {
+        Self::launch("WORKFLOWS_SERVICE", Redis::start().await, store).await
     }
 
     async fn launch(variable: &str, redis: Redis, store: &str) -> Self {
@@ -164,4 +169,9 @@ impl Rig {
 
 pub fn number_after(text: &str, label: &str) -> f64 {
     text.split_once(label).expect(label).1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// The body of the 200 that a long call gets.
+pub async fn patiently(call: Call) -> String {
+    Call(call.0.timeout(std::time::Duration::from_secs(1800))).send().await.is("200").text()
 }

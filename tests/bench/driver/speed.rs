@@ -122,6 +122,18 @@ pub async fn transaction() {
     }
 }
 
+pub async fn tasks() {
+    let (postgres, load) = (Postgres::with("fsync = on").await, Load { size: 1, ..Load::SMALL });
+    let rig = Rig::workflows(&postgres.url()).await;
+    heading("Three steps on PostgreSQL, with fsync", "task", load);
+    race(&["task", "steps", "dbos"].map(|route| (route, &rig, load.at(route))), false, 15).await;
+}
+
+pub async fn holding() {
+    let (rig, load) = (Rig::start("redis").await, Load::SMALL);
+    compare("A route that holds", &["holding", "ours"].map(|it| (it, &rig, load.at(it))), 15).await;
+}
+
 pub async fn encryption() {
     let (encrypted, clear) = (Rig::start("encrypted").await, Rig::start("redis").await);
     for load in [Load::SMALL, Load::echoing(4000)] {

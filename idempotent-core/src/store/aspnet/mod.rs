@@ -289,6 +289,8 @@ impl Store for AspNetRedisStore {
             Action::Replace(expected, ..) | Action::Delete(Some(expected)) => {
                 self.swap(&call, expected).await?.into()
             }
+            // An entry's name cannot be told from a record's.
+            Action::Index(_) => Reply::default(),
             Action::Delete(None) => changed(self.eval(&DELETE, &call, Vec::new()).await?).into(),
         })
     }

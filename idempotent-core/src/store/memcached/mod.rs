@@ -138,6 +138,7 @@ impl Store for MemcachedStore {
                 let write = write(record, keep);
                 Box::new(move |it| it.replace(&name, expected, &write))
             }
+            Action::Index(_) => return Ok(Reply::default()),
             Action::Delete(expected) => Box::new(move |it| it.delete(&name, expected)),
         };
         self.in_turn(purpose, send_by, ask).await

@@ -19,19 +19,21 @@ const MOST_IN_TEXT: usize = 32 << 10;
 /// It is no number, so the statement that reads it as one fails, and the `COMMIT` is not run.
 const FENCED_OUT: &str = "idempotent: fenced out";
 
-/// The statement that changes to the role and the search path under which the store has its table.
-#[derive(Clone)]
-pub(super) struct Home(Arc<str>);
+/// The role and the search path under which the store finds its tables.
+pub(super) struct Home {
+    pub role: String,
+    pub path: String,
+    go_there: String,
+}
 
 impl Home {
-    pub fn new(role: &str, path: &str) -> Self {
-        let (role, path) = (text(role), text(path));
-        Self(
-            format!(
-                "SELECT set_config('role', {role}, true), set_config('search_path', {path}, true)"
-            )
-            .into(),
-        )
+    pub fn new(role: String, path: String) -> Arc<Self> {
+        let go_there = format!(
+            "SELECT set_config('role', {}, true), set_config('search_path', {}, true)",
+            text(&role),
+            text(&path)
+        );
+        Arc::new(Self { role, path, go_there })
     }
 }
 
@@ -53,11 +55,11 @@ fn may_be_logged() -> bool {
 /// Gives false, and leaves the transaction failed, if the record's row is no longer the owner's.
 pub(super) async fn send(
     connection: &mut PgConnection,
-    Home(go_home): &Home,
+    Home { go_there, .. }: &Home,
     save: Option<Save<'_>>,
 ) -> Result<bool, sqlx::Error> {
     let save = match save {
-        Some(save) => format!("{go_home}; {};", saving(connection, save).await?),
+        Some(save) => format!("{go_there}; {};", saving(connection, save).await?),
         None => String::new(),
     };
     // The first statement runs the handler's deferred checks under the handler's settings. It also

@@ -51,10 +51,13 @@ pub(super) fn explain(error: sqlx::Error) -> StoreError {
     let code = answer.and_then(|it| it.code()).unwrap_or_default();
     let fix = match (&*code, &error) {
         ("42P01", _) => {
-            let fix = "the table `idempotent_records` is missing: call `PostgresStore::migrate`";
+            let fix = "the table `idempotent_records` or `idempotent_index` is missing: \
+                       call `PostgresStore::migrate`";
             return StoreError::refusing(Refusal::not_configured(fix));
         }
-        ("42501", _) => "grant SELECT, INSERT, UPDATE and DELETE on `idempotent_records`",
+        ("42501", _) => {
+            "grant SELECT, INSERT, UPDATE and DELETE on `idempotent_records` and `idempotent_index`"
+        }
         ("28000" | "28P01" | "3D000" | "3F000", _) => "check the user, password and database",
         ("26000" | "42P05", _) => "the pooler must support prepared statements: see docs/stores.md",
         ("08P01", _) if error.to_string().contains("startup parameter") => {

@@ -4,6 +4,7 @@ mod address;
 mod commit;
 mod errors;
 mod idle;
+mod index;
 mod pools;
 mod queue;
 mod slice;
@@ -31,7 +32,7 @@ use self::{
     transaction::Transactions,
 };
 use super::{
-    Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, address::AddressError,
+    Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, Wanted, address::AddressError,
     async_trait, plain_calls, within,
 };
 use crate::thread;
@@ -46,8 +47,8 @@ const MIGRATION_LOCK: i64 = 0x6964_656d_706f_7465;
 
 /// Keeps records in PostgreSQL, where a handler's own writes can commit with its result.
 ///
-/// It uses the tables `idempotent_records` and `idempotent_schema` on the pool's search path. For
-/// its own calls it opens up to as many connections again as the pool has, and at most 16, with
+/// It uses the tables `idempotent_records`, `idempotent_index` and `idempotent_schema` on the pool's
+/// search path. For its own calls it opens up to as many connections again as the pool has, and at most 16, with
 /// the pool's settings and hooks. A `Transaction` takes one of the pool's.
 #[derive(Clone)]
 pub struct PostgresStore(Arc<Inner>);
@@ -63,7 +64,8 @@ impl PostgresStore {
     /// releases only append to it. The files are in this crate's `migrations` folder.
     pub const MIGRATIONS: &[&str] = &[
         include_str!("../../../migrations/0001_idempotent_records.sql"),
-        include_str!("../../../migrations/0002_private_tables.sql"),
+        include_str!("../../../migrations/0002_idempotent_index.sql"),
+        include_str!("../../../migrations/0003_private_tables.sql"),
     ];
 
     /// A store on the service's own pool. Call [`migrate`](Self::migrate) before its first use.
@@ -141,7 +143,16 @@ async fn migrate(connection: &mut PgConnection) -> Result<(), sqlx::Error> {
         applied = sqlx::query_scalar(latest).fetch_one(&mut *transaction).await?;
     }
     for sql in PostgresStore::MIGRATIONS.iter().skip(applied.try_into().unwrap_or(0)) {
-        sqlx::raw_sql(*sql).execute(&mut *transaction).await?;
+        match sqlx::raw_sql(*sql).execute(&mut *transaction).await {
+            // A service that may not change its schema still works, without an index.
+            Err(error) if applied > 0 && errors::has_code(&error, "42501") => {
+                tracing::warn!(
+                    "this user may not migrate: apply `PostgresStore::MIGRATIONS` as the owner"
+                );
+                return transaction.rollback().await;
+            }
+            applied => applied?,
+        };
     }
     transaction.commit().await
 }
@@ -152,6 +163,11 @@ impl Store for PostgresStore {
 
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         let lane = if call.purpose.is_of_running_work() { Lane::Owners } else { Lane::NewWork };
+        if let Action::Index(op) = call.action {
+            let statement = index::statement(call.id.prefix(), op);
+            let rows = self.0.queues.run(lane, statement, call.terms.limit, call.send_by()).await?;
+            return Ok(index::reply(op, &rows).map_err(explain)?.into());
+        }
         let statement = Write::of(&call).map(Statement::Shared).unwrap_or_else(|| {
             let name = call.id.name();
             Statement::Alone(Box::new(move || sqlx::query(sql::GET).bind(&name)))
@@ -174,7 +190,7 @@ impl Store for PostgresStore {
         listing.pages(Slice::FIRST, move |slice| async move {
             let ([from, before], start) = (slice.bounds(listing.prefix()), Instant::now());
             let (prefix, head) = (listing.prefix().to_owned(), listing.head_bytes() as i32);
-            let is_finished = listing.caller.is_some();
+            let is_finished = listing.wanted != Wanted::Unfinished;
             let query = move || {
                 // A plan that was kept would suit only one width of slice.
                 let query = sqlx::query(sql::LIST).persistent(false).bind(&from).bind(&before);

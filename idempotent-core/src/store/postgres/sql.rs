@@ -121,6 +121,44 @@ const REPLACE: &str = fenced!(upsert!("locked"));
 const DELETE: &str =
     fenced!("DELETE FROM idempotent_records WHERE name = ANY(ARRAY(SELECT name FROM locked))");
 
+/// An entry's name is its list's, and 48 characters more.
+const PUT: &str = concat!(
+    with_wanted!(),
+    "INSERT INTO idempotent_index (name, list, due)
+     SELECT name, left(name, -48), statement_timestamp() + make_interval(secs => keep)
+     FROM wanted ORDER BY name COLLATE \"C\" ON CONFLICT (name) DO UPDATE SET due = excluded.due
+     RETURNING name"
+);
+
+/// An entry that comes back after a crash does no harm, so this waits for no disk.
+const REMOVE: &str = concat!(
+    with_wanted!(),
+    ", gone AS (DELETE FROM idempotent_index WHERE name = ANY(ARRAY(SELECT name FROM wanted)))
+     SELECT name FROM wanted, set_config('synchronous_commit', 'off', true)"
+);
+
+/// Gives the handler's role and search path, and changes to the store's.
+pub(super) const GO_HOME: &str = "SELECT current_setting('role'), current_setting('search_path'),
+    set_config('role', $1, true), set_config('search_path', $2, true)";
+
+/// Adds a task with its entry, and gives the handler its settings back. Gives a row for [`reply`].
+/// If that has neither a change nor a record, another transaction has just added the task.
+pub(super) const SUBMIT: &str = concat!(
+    "WITH live AS (",
+    select_live!("$1"),
+    "), wanted AS (
+         SELECT $1::text AS name, $2::int8 AS token, 0 AS sequence, $3::bytea AS record, $4::float8 AS keep
+     ), written AS (",
+    upsert!("wanted WHERE NOT EXISTS (SELECT FROM live)"),
+    " WHERE old.expires_at <= statement_timestamp() RETURNING name
+     ), entered AS (
+         INSERT INTO idempotent_index (name, list, due)
+         SELECT $5, left($5, -48), statement_timestamp() FROM written RETURNING name
+     ) SELECT $1, EXISTS (SELECT FROM entered), live.record, live.seconds,
+         set_config('search_path', $7, true), set_config('role', $6, true)
+     FROM wanted LEFT JOIN live ON true"
+);
+
 pub(super) const RENEW: &str =
     "INSERT INTO idempotent_records (name, token, sequence, record, expires_at)
     SELECT name || ':lease', token, sequence, '', statement_timestamp() + make_interval(secs => $4)
@@ -150,6 +188,8 @@ pub(super) enum Verb {
     Insert,
     Replace,
     Delete,
+    Put,
+    Remove,
 }
 
 /// One call's part in a shared statement.
@@ -163,9 +203,14 @@ pub(super) struct Write {
 }
 
 impl Write {
+    /// For an entry of the index that is due in `keep` seconds.
+    pub fn of_entry(verb: Verb, name: String, keep: f64) -> Self {
+        Self { verb, name, record: Vec::new(), revision: None, keep, expected: None }
+    }
+
     pub fn of(call: &Call<'_>) -> Option<Self> {
         let (verb, expected) = match call.action {
-            Action::Get => return None,
+            Action::Get | Action::Index(_) => return None,
             Action::Insert(..) => (Verb::Insert, None),
             Action::Replace(expected, ..) => (Verb::Replace, Some(expected)),
             Action::Delete(expected) => (Verb::Delete, expected),
@@ -186,7 +231,7 @@ pub(super) fn shared<'a>(verb: Verb, writes: impl Iterator<Item = &'a Write>) ->
     let all = || writes.iter();
     let token = |it: Option<Revision>| it.map(|it| it.token.cast_signed());
     let sequence = |it: Option<Revision>| it.map(|it| i64::from(it.sequence));
-    sqlx::query([INSERT, REPLACE, DELETE][verb as usize])
+    sqlx::query([INSERT, REPLACE, DELETE, PUT, REMOVE][verb as usize])
         .bind(Vec::from_iter(all().map(|it| it.name.as_str())))
         .bind(Vec::from_iter(all().map(|it| token(it.revision))))
         .bind(Vec::from_iter(all().map(|it| sequence(it.revision))))

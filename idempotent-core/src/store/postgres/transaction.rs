@@ -17,7 +17,7 @@ use super::{
     queue::Queues,
     sql,
 };
-use crate::store::{RecordId, Revision, StoreError, within};
+use crate::store::{Record, RecordId, Revision, StoreError, Stored, index::Entry, within};
 
 /// Fails on a read-only server, and takes no snapshot, so the handler can still choose its
 /// isolation level.
@@ -28,14 +28,14 @@ const NOT_WRITABLE: &str = "25001";
 /// [`PostgresStore`](crate::PostgresStore) has it, and a store that wraps one can pass it on.
 pub struct Transactions {
     queues: Arc<Queues>,
-    home: OnceLock<Home>,
+    home: OnceLock<Arc<Home>>,
     turns: Turns,
 }
 
 /// One of the service's connections, in a transaction. Dropping it rolls that back.
 pub(crate) struct Open {
     busy: Busy,
-    home: Home,
+    home: Arc<Home>,
     limit: Duration,
 }
 
@@ -64,7 +64,7 @@ impl Transactions {
     }
 
     /// Early callers each read it, since one that waited for another could wait for a blocked worker.
-    async fn read_home(&self, limit: Duration) -> Result<Home, StoreError> {
+    async fn read_home(&self, limit: Duration) -> Result<Arc<Home>, StoreError> {
         if let Some(home) = self.home.get() {
             return Ok(home.clone());
         }
@@ -96,6 +96,29 @@ impl Transactions {
 impl Open {
     pub fn connection(&mut self) -> Result<&mut PgConnection, StoreError> {
         self.busy.connection().map_err(unsent)
+    }
+
+    /// Adds a task's record and its entry to the transaction, or gives the record that is there.
+    pub async fn submit(
+        &mut self,
+        id: &RecordId,
+        record: &Record,
+        entry: Entry,
+    ) -> Result<Option<Stored>, StoreError> {
+        let connection = self.busy.connection().map_err(unsent)?;
+        loop {
+            let go_home = sqlx::query_as(sql::GO_HOME).bind(&self.home.role).bind(&self.home.path);
+            let (role, path): (String, String) =
+                go_home.fetch_one(&mut *connection).await.map_err(explain)?;
+            let submit = sqlx::query(sql::SUBMIT).bind(id.name());
+            let submit = submit.bind(record.revision.token.cast_signed()).bind(record.to_bytes());
+            let submit = submit.bind(record.retention.as_secs_f64());
+            let submit = submit.bind(super::index::name(id.prefix(), entry)).bind(role).bind(path);
+            let reply = sql::reply(&submit.fetch_one(&mut *connection).await.map_err(explain)?)?;
+            if reply.changed || reply.found.is_some() {
+                return Ok(reply.found);
+            }
+        }
     }
 
     /// Commits, with the record if there is one. Rolls back and gives false if it is not ours.

@@ -63,6 +63,7 @@ impl Command {
                 (Some(expected), old.map(|old| old.to_bytes()), old.map(|_| Shortcut::Swap))
             }
             Action::Delete(Some(expected)) => (Some(expected), None, None),
+            Action::Index(op) => return super::index::command(call.id.prefix(), op),
             Action::Delete(None) => {
                 let keys = vec![call.id.name()];
                 return Self::Script { script: &scripts::DELETE, keys, arguments: Vec::new() };

@@ -3,6 +3,7 @@
 pub(super) mod client;
 pub(super) mod command;
 mod errors;
+mod index;
 pub(super) mod scan;
 pub(super) mod scripts;
 mod witness;
@@ -202,6 +203,9 @@ impl Store for RedisStore {
         Ok(match call.action {
             Action::Insert(claim, _) => self.insert_or_find(&call, claim).await?.into(),
             Action::Get => self.read(&call).await?.into(),
+            Action::Index(_) => {
+                index::reply(self.client.send(&call, Command::of(&call)).await?)?.into()
+            }
             _ => changed(self.client.send(&call, Command::of(&call)).await?).into(),
         })
     }

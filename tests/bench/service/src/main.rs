@@ -108,6 +108,23 @@ async fn count_held(idempotency: web::Data<Idempotency>) -> Result<String> {
     Ok(idempotency.count_held().await?.to_string())
 }
 
+async fn walk(idempotency: web::Data<Idempotency>) -> Result<String> {
+    Ok(idempotency
+        .unfinished()
+        .try_collect::<Vec<_>>()
+        .await?
+        .iter()
+        .filter(|it| it.is_held())
+        .count()
+        .to_string())
+}
+
+#[post("/holding")]
+#[idempotent(on_unknown = "hold")]
+async fn holding(order: web::Json<Order>) -> HttpResponse {
+    created(place(order.0))
+}
+
 /// GET then SET on one multiplexed connection. Concurrent duplicates all run.
 #[post("/floor")]
 async fn floor(
@@ -173,9 +190,10 @@ async fn main() -> anyhow::Result<()> {
             })
             .data_factory(move || ValkeyStore::with_url(&for_peer).try_build())
             .service((none, ours, floor, peer, slow, unread, stuck, upload, bare_upload))
-            .service((postgres::in_transaction, postgres::by_hand))
+            .service((holding, postgres::in_transaction, postgres::by_hand))
             .configure(stalled::routes)
             .route("/held", web::get().to(count_held))
+            .route("/walk", web::get().to(walk))
     };
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("Listening on http://{}", listener.local_addr()?);

@@ -103,9 +103,12 @@ impl Ages for Arc<Layout> {
     }
 }
 
-/// Whether it is a claim for work that holds.
-pub(super) fn holds(call: &Call<'_>) -> bool {
-    call.purpose == Purpose::Claim && call.action.record().is_some_and(|(claim, _)| claim.hold)
+/// Whether a failover must not forget it: a claim for work that holds, or what a task rests on.
+pub(super) fn must_last(call: &Call<'_>) -> bool {
+    match call.purpose {
+        Purpose::Claim => call.action.record().is_some_and(|(claim, _)| claim.hold),
+        purpose => matches!(purpose, Purpose::Accept | Purpose::Finish),
+    }
 }
 
 pub(super) struct Survey {

@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
     address::Host,
-    facts::{Facts, holds},
+    facts::{Facts, must_last},
     link::Link,
     source::Source,
 };
@@ -43,8 +43,11 @@ impl Node {
 
     pub(super) fn waits_for_replicas(&self, call: &Call<'_>, facts: &Facts) -> bool {
         match self.asked_for {
-            Some(count) => count > 0 && call.action.record().is_some_and(|it| it.0.is_running()),
-            None => facts.has_replica && holds(call),
+            Some(count) => {
+                let runs = call.action.record().is_some_and(|it| it.0.is_running());
+                count > 0 && (runs || must_last(call))
+            }
+            None => facts.has_replica && must_last(call),
         }
     }
 
@@ -58,7 +61,7 @@ impl Node {
         let is_quick = || self.general.window.is_calm(bytes) && self.general.is_open();
         let link = match purpose {
             Purpose::Renewal => return (&self.owners, None),
-            Purpose::Save if !is_quick() => &self.owners,
+            Purpose::Save | Purpose::Finish if !is_quick() => &self.owners,
             _ => &self.general,
         };
         (link, link.window.take(bytes).await)

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Client,
     connection::Toward,
-    facts::{Facts, holds},
+    facts::{Facts, must_last},
     layout::{UNNAMED, host_beside},
     link::Link,
     node::Node,
@@ -148,7 +148,7 @@ impl Sending<'_> {
     }
 
     async fn facts(&self, link: &Arc<Link>, session: &Arc<Session>) -> Result<Facts, Failure> {
-        if !self.call.needs_keeping() && !holds(self.call) {
+        if !self.call.needs_keeping() && !must_last(self.call) {
             return Ok(Facts::default());
         }
         let facts = session.survey.facts(&session.connection, Toward::Key(self.command.key()));

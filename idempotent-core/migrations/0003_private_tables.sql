@@ -12,7 +12,8 @@ BEGIN
         FROM pg_class own
         CROSS JOIN aclexplode(own.relacl) given
         LEFT JOIN pg_roles who ON who.oid = given.grantee
-        WHERE own.oid IN (to_regclass('idempotent_records'), to_regclass('idempotent_schema'))
+        WHERE own.oid IN (to_regclass('idempotent_records'), to_regclass('idempotent_index'),
+                          to_regclass('idempotent_schema'))
           AND (given.grantee = 0 OR who.rolname IN ('anon', 'authenticated'))
           AND given.grantee <> own.relowner
           AND pg_has_role(own.relowner, 'USAGE')

@@ -1,5 +1,7 @@
 //! Records in the memory of this process.
 
+mod lists;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
@@ -13,7 +15,12 @@ use compact_str::CompactString;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::{Listed, Listing, Record, RecordId, Revision, Store, StoreError, Stored, async_trait};
+use self::lists::Lists;
+use super::{
+    Action, Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError, Stored,
+    async_trait,
+    index::{Indexed, Op, due_in},
+};
 use crate::request::id::Hash;
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
@@ -37,6 +44,7 @@ pub struct MemoryStore(Arc<Mutex<Table>>);
 struct Table {
     entries: BTreeMap<Hash, Entry>,
     by_expiry: BTreeSet<(Duration, Hash)>,
+    lists: BTreeMap<CompactString, Lists>,
     bytes: usize,
     max_bytes: usize,
     started: Instant,
@@ -63,6 +71,7 @@ impl MemoryStore {
         Self(Arc::new(Mutex::new(Table {
             entries: BTreeMap::new(),
             by_expiry: BTreeSet::new(),
+            lists: BTreeMap::new(),
             bytes: 0,
             max_bytes,
             started: Instant::now(),
@@ -81,6 +90,11 @@ impl MemoryStore {
             }
         }
         table
+    }
+
+    pub(super) fn index(&self, prefix: &str, op: &Op) -> Indexed {
+        let table = &mut *self.table();
+        table.lists.entry(prefix.into()).or_default().apply(op, due_in(table.now))
     }
 
     #[cfg(feature = "testing")]
@@ -174,6 +188,13 @@ impl Store for MemoryStore {
             table.remove(&id.hash());
         }
         Ok(allowed)
+    }
+
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        match call.action {
+            Action::Index(op) => Ok(self.index(call.id.prefix(), op).into()),
+            _ => call.by_methods(self).await,
+        }
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

@@ -1,0 +1,93 @@
+//! A walk through the store that enters what has no entry: what the previous release wrote, and
+//! what a crash or a failover left between a record and its entry.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::TryStreamExt;
+use tokio::time::Instant;
+
+use super::{
+    index::{HOLDS, SWEEP, entry_for, kind},
+    listings::{self, READS_AT_ONCE, is_unreadable},
+    records::Records,
+};
+use crate::{
+    RefusalCode,
+    store::{
+        Purpose, RecordId, StoreError, Stored, Wanted,
+        index::{Entry, Op, Share, due_in},
+    },
+    thread,
+};
+
+const MARK: Entry = Entry::first_of(SWEEP);
+
+/// The pause after a sweep is this many times as long as the sweep was, within these bounds.
+const PAUSE_RATIO: u32 = 100;
+const PAUSES: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(3600)];
+
+/// How long after its first use of the index a process asks whether a sweep is due, and how often
+/// from then on.
+const ASK_AFTER: [Duration; 2] = [Duration::from_secs(120), Duration::from_secs(600)];
+
+/// Returns once the index has all that the store had before it. A later sweep that is due goes on
+/// in the background.
+pub(super) async fn at_least_once(records: &Arc<Records>) -> Result<(), StoreError> {
+    match records.index(Op::Read(MARK), Purpose::Other).await?.entries.first() {
+        None => return sweep(records).await,
+        Some((_, 1..)) => return Ok(()),
+        Some(_) => {}
+    }
+    let records = records.clone();
+    thread::runtime()?.spawn(async move {
+        let turn = Share { list: SWEEP, most: 1, put_off_by: due_in(ASK_AFTER[1]) };
+        let taken = records.index(Op::Take(vec![turn]), Purpose::Other).await;
+        if taken.is_ok_and(|it| !it.entries.is_empty())
+            && let Err(error) = sweep(&records).await
+        {
+            tracing::warn!(error = error.to_string(), "could not sweep the store");
+        }
+    });
+    Ok(())
+}
+
+/// For those who write to the index, so that sweeps happen where nobody reads it.
+pub(super) fn now_and_then(records: &Arc<Records>) {
+    let (now, mut next) = (Instant::now(), records.pace.next_sweep.lock());
+    if *next.get_or_insert(now + ASK_AFTER[0]) <= now
+        && let Ok(keeper) = thread::runtime()
+    {
+        let records = records.clone();
+        *next = Some(now + ASK_AFTER[1]);
+        keeper.spawn(async move { at_least_once(&records).await });
+    }
+}
+
+async fn sweep(records: &Records) -> Result<(), StoreError> {
+    let (start, listing) = (Instant::now(), records.listing(Wanted::Unfinished));
+    let ids = records.store.list(&listing);
+    match ids.try_for_each_concurrent(READS_AT_ONCE, |id| enter(records, id)).await {
+        // Where the store cannot list, the index is all that there is.
+        Err(error) if error.code() == RefusalCode::NotConfigured => {}
+        walked => walked?,
+    }
+    let holds = records.entries(Entry::first_of(HOLDS));
+    let tidy = |(entry, _)| async move { listings::look_at(records, entry).await.map(drop) };
+    holds.try_for_each_concurrent(READS_AT_ONCE, tidy).await?;
+    let pause = (start.elapsed() * PAUSE_RATIO).clamp(PAUSES[0], PAUSES[1]);
+    records.put(MARK, due_in(pause), Purpose::Other).await
+}
+
+async fn enter(records: &Records, id: RecordId) -> Result<(), StoreError> {
+    let found = match records.get(&id).await {
+        Err(error) if is_unreadable(&error) => Stored::outline_in(&error),
+        found => found?,
+    };
+    let Some((entry, found)) = found.and_then(|it| Some((entry_for(&id, &it)?, it))) else {
+        return Ok(());
+    };
+    if entry.list != HOLDS {
+        records.put(kind(entry.list, false), 0, Purpose::Other).await?;
+    }
+    records.index(Op::Put(entry, found.due_in()), Purpose::Other).await.map(drop)
+}

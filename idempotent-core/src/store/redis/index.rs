@@ -1,0 +1,83 @@
+//! The index in one sorted set, `<prefix>:index`, so that every call on it has one key.
+//!
+//! All scores are 0, and members sort as text. An entry has two: `e`, the entry and its time, and
+//! `d`, its list, its time and the rest of it.
+
+use std::sync::LazyLock;
+
+use deadpool_redis::redis::{self, Value};
+
+use super::{command::Command, errors::unexpected_reply, scripts::Script};
+use crate::store::{
+    StoreError,
+    index::{Entry, Indexed, Op, PAGE},
+};
+
+static INDEX: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local key, op, time, found = KEYS[1], ARGV[1], redis.call('TIME'), {}
+         local now = time[1] * 1000 + math.floor(time[2] / 1000)
+         local function at(ms) return string.format('%014.0f', math.max(0, now + ms)) end
+         local function range(from, before, most)
+           return redis.call('ZRANGEBYLEX', key, '[' .. from, '(' .. before, 'LIMIT', 0, most)
+         end
+         local function move(entry, old, new)
+           local e, d, rest = 'e' .. entry, 'd' .. entry:sub(1, 16), entry:sub(17)
+           if new then redis.call('ZADD', key, 0, e .. new, 0, d .. new .. rest) end
+           if old and old ~= new then redis.call('ZREM', key, e .. old, d .. old .. rest) end
+         end
+         if op == 'set' then
+           local old = range('e' .. ARGV[2], 'e' .. ARGV[2] .. '~', 1)[1]
+           move(ARGV[2], old and old:sub(66), ARGV[3] and at(ARGV[3]))
+           return 1
+         elseif op == 'count' then
+           return redis.call('ZLEXCOUNT', key, '[d' .. ARGV[2], '(d' .. ARGV[2] .. at(1))
+         elseif op == 'read' then
+           for i, it in ipairs(range('e' .. ARGV[2], 'e' .. ARGV[2]:sub(1, 16) .. '~', ARGV[3])) do
+             found[i] = {it:sub(2, 65), it:sub(66) - now}
+           end
+           return found
+         end
+         for i = 2, #ARGV, 3 do
+           for _, it in ipairs(range('d' .. ARGV[i], 'd' .. ARGV[i] .. at(1), ARGV[i + 1])) do
+             local entry = ARGV[i] .. it:sub(32)
+             move(entry, it:sub(18, 31), at(ARGV[i + 2]))
+             found[#found + 1] = {entry, 0}
+           end
+         end
+         return found",
+    )
+});
+
+pub(super) fn command(prefix: &str, op: &Op) -> Command {
+    let (name, arguments) = match op {
+        Op::Put(entry, due_in) => ("set", vec![entry.to_hex(), due_in.to_string()]),
+        Op::Remove(entry) => ("set", vec![entry.to_hex()]),
+        Op::Read(from) => ("read", vec![from.to_hex(), PAGE.to_string()]),
+        Op::Count(list) => ("count", vec![format!("{list:016x}")]),
+        Op::Take(shares) => {
+            let each = shares.iter().flat_map(|share| {
+                [
+                    format!("{:016x}", share.list),
+                    share.most.to_string(),
+                    share.put_off_by.to_string(),
+                ]
+            });
+            ("take", each.collect())
+        }
+    };
+    let arguments = [name.into()].into_iter().chain(arguments).map(String::into_bytes).collect();
+    Command::Script { script: &INDEX, keys: vec![format!("{prefix}:index")], arguments }
+}
+
+pub(super) fn reply(reply: Value) -> Result<Indexed, StoreError> {
+    if let Value::Int(count) = reply {
+        return Ok(Indexed { count: count.unsigned_abs(), ..Indexed::default() });
+    }
+    let entry = |row| {
+        let (hex, due_in): (String, i64) = redis::from_redis_value_ref(row).ok()?;
+        Some((Entry::from_hex(&hex)?, due_in))
+    };
+    let entries = reply.as_sequence().and_then(|rows| rows.iter().map(entry).collect());
+    Ok(Indexed { entries: entries.ok_or_else(unexpected_reply)?, count: 0 })
+}
