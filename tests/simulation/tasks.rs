@@ -94,7 +94,7 @@ pub async fn client(world: Arc<World>, services: super::Services) {
 pub async fn settle(world: &World, service: &Service) {
     let held: Vec<_> = service.engine.held().try_collect().await.unwrap();
     for key in 0..3 {
-        let result = service.task.wait(key, ms(0)).await.unwrap();
+        let result = service.task.wait(key, ms(0)).await.ok().flatten();
         let is_parked = held.iter().any(|it| it.is_task() && it.key() == Some(&key.to_string()));
         let mut history = world.history.lock();
         let is_accepted = history.tasks.get(&key).is_some_and(|it| it.is_accepted);

@@ -33,6 +33,7 @@ async fn only_the_first_count_walks_and_only_held_keys_keep_an_entry() {
     assert_eq!(summary(&overruled.await), "failed");
     let entries = async || redis.query::<u32>(&["ZCARD", "idem:index"]).await / 2 - 1;
     until("finished work has left the index", async || entries().await == 301).await;
+    assert!(redis.query::<i64>(&["TTL", "idem:index"]).await > 3650 * 86_400);
     let held: Vec<_> = engine.held().try_collect().await.unwrap();
     assert_eq!((held.len(), redis.calls("scan").await), (301, scans));
     for entry in held {

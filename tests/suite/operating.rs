@@ -249,11 +249,13 @@ async fn on_postgres() {
 
 #[tokio::test]
 #[ignore = "needs Redis and twemproxy: use tests/run"]
-async fn twemproxy_says_that_it_cannot_list() {
+async fn twemproxy_counts_held_keys_and_says_that_it_cannot_list() {
     let proxy = Twemproxy::start().await;
     let idempotency = Idempotency::redis(format!("127.0.0.1:{}", proxy.port)).unwrap();
     fail(&serve(&idempotency), "/hold/7", "k").await;
-    assert_eq!(idempotency.count_held().await.unwrap_err().code(), RefusalCode::NotConfigured);
+    assert_eq!(idempotency.count_held().await.unwrap(), 1);
+    let walked = idempotency.unfinished().try_collect::<Vec<_>>().await;
+    assert_eq!(walked.unwrap_err().code(), RefusalCode::NotConfigured);
 }
 
 #[tokio::test]

@@ -220,7 +220,7 @@ async fn the_schema_comes_from_migrate_or_from_the_users_own_tool() {
 
     sqlx::query("DROP TABLE idempotent_records, idempotent_schema").execute(&pool).await.unwrap();
     join_all((0..8).map(|_| store.migrate())).await.into_iter().for_each(Result::unwrap);
-    assert_eq!(count(&pool, "SELECT sum(version) FROM idempotent_schema").await, 1);
+    assert_eq!(count(&pool, "SELECT sum(version) FROM idempotent_schema").await, 1 + 2);
 }
 
 #[tokio::test]

@@ -58,9 +58,8 @@ async fn flaky(attempt: Attempt, failures: u32) -> anyhow::Result<(u32, u32)> {
 /// One server only submits, and the other takes.
 pub async fn keeps_tasks(submitter: Idempotency, taker: Idempotency) {
     let submit = submitter.task("flaky", flaky).concurrency(0).start();
-    for key in [1, 2, 1] {
-        submit.submit(key, &(key - 1)).await.unwrap();
-    }
+    let burst = [1, 2].repeat(60).into_iter().map(async |key| submit.submit(key, &(key - 1)).await);
+    futures::future::try_join_all(burst).await.unwrap();
     assert_eq!(submit.submit(1, &9).await.unwrap_err().code(), RefusalCode::RequestMismatch);
     submit.caller(7).submit(1, &2).await.unwrap();
     assert_eq!(state(&taker, "flaky", 1).await, Some(KeyState::Waiting));

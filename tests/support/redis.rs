@@ -115,7 +115,9 @@ impl Redis {
         String::from_utf8_lossy(&values.concat()).into_owned()
     }
 
+    /// All but the index.
     pub async fn keys(&self) -> Vec<String> {
-        self.query(&["KEYS", "*"]).await
+        let all: Vec<String> = self.query(&["KEYS", "*"]).await;
+        all.into_iter().filter(|name| !name.ends_with(":index")).collect()
     }
 }

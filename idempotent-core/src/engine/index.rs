@@ -146,7 +146,7 @@ impl Lease {
     pub(super) async fn enter(&self) -> Result<(), StoreError> {
         let entries = Vec::from_iter(self.claimed().filter_map(|(id, it)| entry_of(id, it, false)));
         let put = |entry| self.records.put(entry, due_in(self.policy.lease), Purpose::Accept);
-        sweep::now_and_then(&self.records);
+        sweep::now_and_then(&self.records, &self.keeper);
         try_join_all(entries.into_iter().map(put)).await.map(drop)
     }
 

@@ -34,7 +34,7 @@ pub(super) struct Claims {
 
 pub(super) struct Lease {
     pub records: Arc<Records>,
-    keeper: Arc<Keeper>,
+    pub keeper: Arc<Keeper>,
     pub policy: Policy,
     /// `None` if the request has no key.
     pub identity: Option<Identity>,

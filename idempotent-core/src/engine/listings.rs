@@ -1,6 +1,6 @@
 //! Lists of unfinished work: all of it by a walk, and what needs a person from the index.
 
-use std::{collections::HashSet, future::ready, sync::Arc, time::Duration};
+use std::{collections::HashSet, future::ready, time::Duration};
 
 use futures::{
     Stream, StreamExt, TryFutureExt, TryStreamExt,
@@ -9,6 +9,7 @@ use futures::{
 };
 
 use super::{
+    Engine,
     admin::business_of,
     index::{HOLDS, KINDS, kind},
     records::Records,
@@ -63,9 +64,10 @@ pub(super) fn unfinished<'a>(records: &'a Records, listing: &'a Listing) -> List
 }
 
 /// All work that holds or is stranded. Where there is no index, all that is unfinished.
-pub(super) fn watched<'a>(records: &'a Arc<Records>, listing: &'a Listing) -> Listed<'a> {
+pub(super) fn watched(engine: &Engine) -> Listed<'_> {
+    let Engine { records, unfinished: listing, .. } = engine;
     let choose = async move {
-        match sweep::at_least_once(records).await {
+        match sweep::at_least_once(records, &engine.keeper).await {
             Ok(()) => {}
             // A store that is full takes no entries, and is when a list is needed most.
             Err(error) if error.code() == RefusalCode::NotConfigured || !error.may_have_landed => {
@@ -74,7 +76,7 @@ pub(super) fn watched<'a>(records: &'a Arc<Records>, listing: &'a Listing) -> Li
             Err(error) => return Err(error),
         }
         let mut all = of_list(records, Entry::first_of(HOLDS));
-        for (list, _) in kinds(records).await?.into_iter().filter(|(_, is_taken)| !is_taken) {
+        for (list, _) in kinds(engine).await?.into_iter().filter(|(_, is_taken)| !is_taken) {
             let stranded =
                 |task: Unfinished| ready(Ok(task.stranded_if_due_before(-due_in(STRANDED_AFTER))));
             all =
@@ -90,9 +92,12 @@ pub(super) fn of_list(records: &Records, from: Entry) -> Listed<'_> {
 }
 
 /// Each list of tasks, and whether a server takes from it.
-pub(super) async fn kinds(records: &Records) -> Result<Vec<(List, bool)>, StoreError> {
-    let all: Vec<_> = records.entries(Entry::first_of(KINDS)).try_collect().await?;
-    let is_taken = |list| all.iter().any(|&(it, due_in)| it == kind(list, true) && due_in > 0);
+pub(super) async fn kinds(engine: &Engine) -> Result<Vec<(List, bool)>, StoreError> {
+    let all: Vec<_> = engine.records.entries(Entry::first_of(KINDS)).try_collect().await?;
+    let is_taken = |list| {
+        engine.board.takes(list)
+            || all.iter().any(|&(it, due_in)| it == kind(list, true) && due_in > 0)
+    };
     let mut kinds = Vec::from_iter(all.iter().map(|(it, _)| (it.ticket, is_taken(it.ticket))));
     kinds.dedup();
     Ok(kinds)

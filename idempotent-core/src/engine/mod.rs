@@ -239,7 +239,7 @@ impl Engine {
     ///
     /// The first call on a store also walks it once. A store that has no index is walked each time.
     pub fn held(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
-        let watched = listings::watched(&self.records, &self.unfinished);
+        let watched = listings::watched(self);
         watched.try_filter(|it| ready(it.is_held())).err_into()
     }
 

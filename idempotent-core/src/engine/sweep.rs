@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     index::{HOLDS, SWEEP, entry_for, kind},
+    keeper::Keeper,
     listings::{self, READS_AT_ONCE, is_unreadable},
     records::Records,
 };
@@ -17,7 +18,6 @@ use crate::{
         Purpose, RecordId, StoreError, Stored, Wanted,
         index::{Entry, Op, Share, due_in},
     },
-    thread,
 };
 
 const MARK: Entry = Entry::first_of(SWEEP);
@@ -32,14 +32,17 @@ const ASK_AFTER: [Duration; 2] = [Duration::from_secs(120), Duration::from_secs(
 
 /// Returns once the index has all that the store had before it. A later sweep that is due goes on
 /// in the background.
-pub(super) async fn at_least_once(records: &Arc<Records>) -> Result<(), StoreError> {
+pub(super) async fn at_least_once(
+    records: &Arc<Records>,
+    keeper: &Keeper,
+) -> Result<(), StoreError> {
     match records.index(Op::Read(MARK), Purpose::Other).await?.entries.first() {
         None => return sweep(records).await,
         Some((_, 1..)) => return Ok(()),
         Some(_) => {}
     }
     let records = records.clone();
-    thread::runtime()?.spawn(async move {
+    keeper.spawn(async move {
         let turn = Share { list: SWEEP, most: 1, put_off_by: due_in(ASK_AFTER[1]) };
         let taken = records.index(Op::Take(vec![turn]), Purpose::Other).await;
         if taken.is_ok_and(|it| !it.entries.is_empty())
@@ -52,14 +55,12 @@ pub(super) async fn at_least_once(records: &Arc<Records>) -> Result<(), StoreErr
 }
 
 /// For those who write to the index, so that sweeps happen where nobody reads it.
-pub(super) fn now_and_then(records: &Arc<Records>) {
+pub(super) fn now_and_then(records: &Arc<Records>, keeper: &Arc<Keeper>) {
     let (now, mut next) = (Instant::now(), records.pace.next_sweep.lock());
-    if *next.get_or_insert(now + ASK_AFTER[0]) <= now
-        && let Ok(keeper) = thread::runtime()
-    {
-        let records = records.clone();
+    if *next.get_or_insert(now + ASK_AFTER[0]) <= now {
+        let (records, own) = (records.clone(), keeper.clone());
         *next = Some(now + ASK_AFTER[1]);
-        keeper.spawn(async move { at_least_once(&records).await });
+        keeper.spawn(async move { _ = at_least_once(&records, &own).await });
     }
 }
 

@@ -10,9 +10,10 @@ pub use self::contract::check_store;
 use crate::{
     MemoryStore,
     record::State,
+    request::id::Hash,
     store::{
         Action, Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError,
-        Stored, async_trait,
+        Stored, async_trait, index::Op,
     },
 };
 
@@ -48,6 +49,8 @@ struct Faults {
     attempts: usize,
     /// The key's record of an attempt whose business record was just abandoned.
     follower: bool,
+    /// The records of abandoned attempts, whose entries in the index a dead process would leave.
+    abandoned: Vec<Hash>,
 }
 
 impl TestStore {
@@ -94,8 +97,9 @@ impl TestStore {
                 let Some(left) = faults.attempts.checked_sub(1) else {
                     return Ok(false);
                 };
-                *faults = Faults { attempts: left, follower: id.key().is_none(), ..*faults };
+                (faults.attempts, faults.follower) = (left, id.key().is_none());
             }
+            faults.abandoned.push(id.hash());
         }
         self.memory.replace(id, expected, &claim.record, claim.record.retention).await
     }
@@ -144,10 +148,16 @@ impl Store for TestStore {
 
     /// Calls to the index never fail, since tasks make them at any time.
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
-        match call.action {
-            Action::Index(_) => self.memory.call(call).await,
-            _ => call.by_methods(self).await,
+        let Action::Index(op) = call.action else { return call.by_methods(self).await };
+        let mut op = op.clone();
+        if let Op::Put(entry, _) | Op::Remove(entry) = op {
+            let abandoned = &mut self.faults.lock().abandoned;
+            if let Some(at) = abandoned.iter().position(|hash| *hash == entry.hash) {
+                abandoned.swap_remove(at);
+                op = Op::Put(entry, 0);
+            }
         }
+        Ok(self.memory.index(call.id.prefix(), &op).into())
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

@@ -20,7 +20,7 @@ use crate::{
     engine::{index, listings::STRANDED_AFTER, sweep},
     store::{
         Purpose, StoreError,
-        index::{Op, Share, due_in},
+        index::{List, Op, Share, due_in},
     },
 };
 
@@ -44,6 +44,10 @@ pub(in crate::engine) struct Board {
 }
 
 impl Board {
+    pub fn takes(&self, list: List) -> bool {
+        self.kinds.lock().iter().any(|kind| kind.list == list)
+    }
+
     /// A task was stored without being started.
     pub(super) fn ring_for(&self, kind: &Kind) {
         self.is_behind.store(true, SeqCst);
@@ -77,12 +81,15 @@ async fn poll(engine: Engine) {
     while !engine.keeper.busy.is_closed() {
         let kinds = board.kinds.lock().clone();
         told.resize(kinds.len(), None);
-        let round = async { take(&engine, &kinds).await.and(tell(&kinds, &mut told).await) }.await;
+        let round = take(&engine, &kinds).await.and(tell(&kinds, &mut told).await);
         if let Some(error) = round.as_ref().err().filter(|_| !is_failing) {
             tracing::error!(error = error.to_string(), "cannot take tasks");
         }
         is_failing = round.is_err();
-        sweep::now_and_then(&engine.records);
+        if is_failing {
+            told.clear();
+        }
+        sweep::now_and_then(&engine.records, &engine.keeper);
         let is_busy = board.last_ended.lock().is_some_and(|at| at.elapsed() < BUSY_FOR);
         let _ = timeout(if is_busy { BUSY_PAUSE } else { IDLE_PAUSE }, board.bell.notified()).await;
     }

@@ -70,7 +70,9 @@ where
             Some(mut found) => {
                 records.open(id, &mut found)?;
                 decide::task::on_repeat(&target, &found.record).map_err(Refusal::new)?;
-                Ok(records.file(id, &found).await?)
+                // Only a task that is committed may lack its entry, and only its entry is not locked.
+                let Some(committed) = records.get(id).await? else { return Ok(()) };
+                Ok(records.file(id, &committed).await?)
             }
             None => Ok(()),
         }

@@ -92,7 +92,7 @@ impl MemoryStore {
         table
     }
 
-    pub(super) fn index(&self, prefix: &str, op: &Op) -> Indexed {
+    pub(crate) fn index(&self, prefix: &str, op: &Op) -> Indexed {
         let table = &mut *self.table();
         table.lists.entry(prefix.into()).or_default().apply(op, due_in(table.now))
     }

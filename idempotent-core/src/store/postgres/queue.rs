@@ -204,16 +204,23 @@ impl Statement {
     }
 }
 
-/// Of several writes to one name only the first was sent, but a record that it found is all's.
+/// Of several writes to one name only the first was sent. A record that it found is all's, and its
+/// row is also that of a repeat.
 fn hand_out(rows: Rows, group: Vec<Waiting>) {
     let named = rows.iter().filter_map(|row| Some((row.try_get::<&str, _>(0).ok()?, row)));
-    let mut by_name = HashMap::<_, _>::from_iter(named);
-    for Waiting { statement, reply, .. } in group {
-        let own = statement.write().map(|write| match by_name.get(&*write.name) {
-            Some(&row) if sql::has_record(row) => Some(row.clone()),
-            _ => by_name.remove(&*write.name).cloned(),
+    let (by_name, mut sent) = (HashMap::<_, _>::from_iter(named), HashMap::new());
+    let (statements, replies): (Vec<_>, Vec<_>) =
+        group.into_iter().map(|it| (it.statement, it.reply)).unzip();
+    for (statement, reply) in statements.iter().zip(replies) {
+        let own = statement.write().map(|write| {
+            let first = *sent.entry(&write.name).or_insert(write);
+            by_name
+                .get(&*write.name)
+                .filter(|row| sql::has_record(row) || write.is_as_good_as(first))
         });
-        let _ = reply.send(Ok(own.map_or_else(|| rows.clone(), Vec::from_iter)));
+        let _ = reply.send(Ok(
+            own.map_or_else(|| rows.clone(), |row| row.into_iter().copied().cloned().collect())
+        ));
     }
 }
 

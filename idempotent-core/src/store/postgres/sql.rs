@@ -208,6 +208,12 @@ impl Write {
         Self { verb, name, record: Vec::new(), revision: None, keep, expected: None }
     }
 
+    /// Whether it is `sent`, or a repeat that would be answered in the same way.
+    pub fn is_as_good_as(&self, sent: &Self) -> bool {
+        let repeats = (self.revision, self.expected) == (sent.revision, sent.expected);
+        std::ptr::eq(self, sent) || repeats && !matches!(self.verb, Verb::Insert | Verb::Delete)
+    }
+
     pub fn of(call: &Call<'_>) -> Option<Self> {
         let (verb, expected) = match call.action {
             Action::Get | Action::Index(_) => return None,

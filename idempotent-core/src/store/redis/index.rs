@@ -1,7 +1,7 @@
 //! The index in one sorted set, `<prefix>:index`, so that every call on it has one key.
 //!
 //! All scores are 0, and members sort as text. An entry has two: `e`, the entry and its time, and
-//! `d`, its list, its time and the rest of it.
+//! `d`, its list, its time and the rest of it. The set expires long after any record would.
 
 use std::sync::LazyLock;
 
@@ -29,6 +29,7 @@ static INDEX: LazyLock<Script> = LazyLock::new(|| {
          if op == 'set' then
            local old = range('e' .. ARGV[2], 'e' .. ARGV[2] .. '~', 1)[1]
            move(ARGV[2], old and old:sub(66), ARGV[3] and at(ARGV[3]))
+           if ARGV[3] then redis.call('PEXPIRE', key, '700000000000') end
            return 1
          elseif op == 'count' then
            return redis.call('ZLEXCOUNT', key, '[d' .. ARGV[2], '(d' .. ARGV[2] .. at(1))
