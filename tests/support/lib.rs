@@ -62,6 +62,7 @@ mod pages {
         options: "docs/options.md",
         recipes: "docs/recipes.md",
         stores: "docs/stores.md",
+        tasks: "docs/tasks.md",
         testing: "docs/testing.md",
     }
 }
