@@ -88,7 +88,7 @@ async fn order(
     checkout: Checkout,
 ) -> Result<HttpResponse> {
     let (checkout, id) = (checkout.caller(&user.id), attempt.derived_key("checkout"));
-    checkout.submit(&id, &order).await?;
+    checkout.note((&order.item, order.cents)).submit(&id, &order).await?;
     Ok(match checkout.wait(&id, Duration::from_secs(1)).await? {
         Some(receipt) => HttpResponse::Created().json(receipt),
         None => HttpResponse::Accepted()
@@ -133,7 +133,10 @@ async fn main() -> anyhow::Result<()> {
             .app_data(idempotency.clone())
             .app_data(checkout.clone())
             .service((order, result))
-            .service(Dashboard::new("/idempotency", idempotency.clone(), common::staff))
+            .service(
+                Dashboard::new("/idempotency", idempotency.clone(), common::staff)
+                    .reference("checkout", "charge"),
+            )
     };
     Ok(HttpServer::new(app).shutdown_signal(stop).listen(listener)?.run().await?)
 }

@@ -5,7 +5,7 @@ mod common;
 use std::time::Duration;
 
 use actix_cors::Cors;
-use actix_web::{App, HttpServer, Responder, get, post, web};
+use actix_web::{App, HttpResponse, HttpServer, Responder, get, post, web};
 use idempotent_actix::{
     header::{EXPOSED_HEADERS, KEY_HEADERS},
     idempotent,
@@ -16,6 +16,7 @@ use utoipa::OpenApi;
 
 const HINTS: &str = r#"
 curl -i -X POST URL/api/tickets -H 'Idempotency-Key: ticket-1' -H 'Origin: http://localhost:3000'
+curl -X POST URL/api/refunds -H 'Idempotency-Key: refund-1'
 curl URL/metrics
 curl URL/openapi.json
 "#;
@@ -30,6 +31,13 @@ curl URL/openapi.json
 #[idempotent]
 async fn open_ticket() -> impl Responder {
     uuid::Uuid::new_v4().to_string()
+}
+
+/// Its provider is down, so each key is held, and the gauges show it.
+#[post("/api/refunds")]
+#[idempotent(on_unknown = "hold")]
+async fn refund() -> impl Responder {
+    HttpResponse::BadGateway()
 }
 
 #[derive(OpenApi)]
@@ -68,7 +76,7 @@ async fn main() -> anyhow::Result<()> {
         App::new()
             .app_data(idempotency.clone())
             .app_data(prometheus.clone())
-            .service((open_ticket, document, metrics))
+            .service((open_ticket, refund, document, metrics))
             .wrap(cors)
     };
     Ok(HttpServer::new(app).listen(common::listen(HINTS)?)?.run().await?)

@@ -40,6 +40,8 @@ A retry settles its own key. Run this twice: 502, then the receipt. The count go
 Other cards: "good", "slow", "silent" and "declined". Readiness: curl -i URL/ready
 "#;
 
+const PAYMENTS: &str = "POST /api/payments";
+
 /// Stands in for real token validation: a token is `<user>.<anything>`.
 struct User {
     id: String,
@@ -89,6 +91,7 @@ impl Provider {
     lease_seconds = 5,
     caller = user.id,
     on_unknown = "hold",
+    note = format!("{} cents", payment.cents),
     recover = ask_provider(&attempt, &provider, &payment),
 )]
 async fn pay(
@@ -143,10 +146,11 @@ async fn reconcile(
     provider: web::Data<Provider>,
 ) -> Result<impl Responder> {
     staff(&request).ok_or(ErrorForbidden("for staff only"))?;
+    let idempotency = idempotency.acting_as("The reconciler", "It asked the provider");
     let min_age = Duration::from_secs(round.min_age_seconds.unwrap_or(MIN_AGE_SECONDS));
     let (mut held, mut counts) = (pin!(idempotency.held()), Counts::default());
     while let Some(entry) = held.try_next().await? {
-        if entry.operation() != Some("POST /api/payments") {
+        if entry.operation() != Some(PAYMENTS) {
             continue;
         }
         let age = entry.started_at().and_then(|start| start.elapsed().ok());
@@ -201,7 +205,10 @@ async fn main() -> anyhow::Result<()> {
             .app_data(web::Data::new(idempotency.clone()))
             .app_data(provider.clone())
             .service((pay, reconcile, readiness, provider::routes(&charges)))
-            .service(Dashboard::new("/idempotency", idempotency.clone(), staff))
+            .service(
+                Dashboard::new("/idempotency", idempotency.clone(), staff)
+                    .reference(PAYMENTS, "charge"),
+            )
     };
     Ok(HttpServer::new(app).shutdown_signal(stop).listen(listener)?.run().await?)
 }

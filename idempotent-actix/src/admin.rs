@@ -2,7 +2,7 @@
 
 use actix_web::HttpResponse;
 use futures::{Stream, TryStreamExt};
-use idempotent_core::{KeyStatus, Lookup, Unfinished};
+use idempotent_core::{__private::Response, Erasure, Event, KeyStatus, Lookup, Unfinished};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -84,15 +84,19 @@ impl Idempotency {
     ///
     /// # Errors
     /// `in-progress` while a handler runs; otherwise if the lookup is invalid, the response is
-    /// too large to store, or the store fails.
+    /// too large to store or is not of the job's or the task's type, or the store fails.
     pub async fn resolve(&self, lookup: &Lookup, response: HttpResponse) -> Result<bool, Refusal> {
+        Ok(self.0.engine.resolve_with(lookup, self.to_stored(response).await?).await?)
+    }
+
+    pub(crate) async fn to_stored(&self, response: HttpResponse) -> Result<Response, Refusal> {
         let (_, stored) =
             response::collect(response, self.0.options.keeping(&Options::UNSET)).await;
         if stored.body().is_err() || stored.status() < 200 {
             let fix = "resolve a key with a whole response that fits the limit";
             return Err(idempotent_core::Refusal::not_configured(fix).into());
         }
-        Ok(self.0.engine.resolve_with(lookup, stored).await?)
+        Ok(stored)
     }
 
     /// Frees a key whose outcome is unknown, so that the next retry runs, after its saved steps.
@@ -115,15 +119,38 @@ impl Idempotency {
         Ok(self.0.engine.forget(lookup).await?)
     }
 
-    /// Removes the bodies and headers of one caller's finished records, and returns how many.
-    /// Their keys stay protected: a retry gets `response-unavailable`. It walks the whole store.
+    /// Removes one caller's stored results, and those of the steps of work that was given up. Their
+    /// keys stay protected: a repeat gets `response-unavailable`. It walks the whole store.
     ///
-    /// `caller` is the value that the routes' `caller` gives. `7` and `"7"` differ.
+    /// `caller` is the value that the work's `caller` gives. `7` and `"7"` differ.
+    ///
+    /// # Errors
+    /// If the caller is empty, or the store fails before anything is erased. A later failure is in
+    /// the [`Erasure`], with how far it got.
+    pub async fn erase(&self, caller: impl Serialize) -> Result<Erasure, Refusal> {
+        Ok(self.0.engine.erase(caller).await?)
+    }
+
+    /// As [`erase`](Self::erase), and gives only the count. It does not tell of work that is left.
     ///
     /// # Errors
     /// If the caller is empty, the store fails or cannot list, or a record that may be the caller's
     /// is unreadable. Calling it again is safe.
     pub async fn erase_caller(&self, caller: impl Serialize) -> Result<u64, Refusal> {
         Ok(self.0.engine.erase_caller(caller).await?)
+    }
+
+    /// A clone whose `resolve`, `release`, `forget` and erasures are in the history under this name
+    /// and reason. At most 500 bytes of each are kept.
+    pub fn acting_as(&self, who: &str, why: &str) -> Self {
+        let mut acting = self.clone();
+        acting.settings_mut().engine = self.0.engine.acting_as(who, why);
+        acting
+    }
+
+    /// What was resolved, released, forgotten or erased in the last 30 days, the newest first. A store
+    /// that has no index gives `not-configured`.
+    pub fn history(&self) -> impl Stream<Item = Result<Event, Refusal>> + Send + '_ {
+        self.0.engine.history().err_into()
     }
 }

@@ -101,6 +101,11 @@ impl IdempotencyFilter {
         self.fill(move |route, request| route.business_key(&value(request)))
     }
 
+    /// What a person sees beside a held key. At most 512 bytes of its JSON are kept.
+    pub fn note<T: Serialize>(self, value: impl Fn(&HttpRequest) -> T + 'static) -> Self {
+        self.fill(move |route, request| route.note(&value(request)))
+    }
+
     /// Asks `function` about an unknown outcome. See [`Recovery`].
     pub fn recover<Args: FromRequest + 'static>(
         mut self,

@@ -80,7 +80,7 @@ impl Idempotency {
         RedisStore::from_url(address.as_ref()).map(Self::new)
     }
 
-    fn settings_mut(&mut self) -> &mut Settings {
+    pub(crate) fn settings_mut(&mut self) -> &mut Settings {
         Arc::make_mut(&mut self.0)
     }
 

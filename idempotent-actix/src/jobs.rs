@@ -50,7 +50,7 @@ impl Idempotency {
         let engine = self.0.engine.clone();
         let admission = engine.admit(&mut job, is_inside_running_work());
         #[cfg(feature = "dashboard")]
-        self.0.operations.add(job.operation());
+        self.0.operations.add(job.operation(), &engine);
         Detachable::new(Rc::default(), Span::current(), move |context: Rc<Context>| async move {
             context.must_finish.set(true);
             let work = |attempt| {

@@ -84,8 +84,8 @@ pub use idempotent_core::MemcachedStore;
 #[cfg(feature = "testing")]
 pub use idempotent_core::testing;
 pub use idempotent_core::{
-    AddressError, Advice, Disposition, Job, KeyState, KeyStatus, Lookup, MemoryStore, OnUnknown,
-    Outcome, RedisStore, RefusalCode, Unfinished, deadpool_redis, store,
+    AddressError, Advice, Disposition, Erasure, Event, EventKind, Job, KeyState, KeyStatus, Lookup,
+    MemoryStore, OnUnknown, Outcome, RedisStore, RefusalCode, Unfinished, deadpool_redis, store,
 };
 #[cfg(feature = "aspnet")]
 pub use idempotent_core::{AspNetRedisStore, Handover};

@@ -4,7 +4,7 @@ use actix_web::HttpRequest;
 use compact_str::CompactString;
 use idempotent_core::{
     __private::request::{
-        BodyHasher, Caller, Digest, Fingerprint, Identity, Key, Request, business_key_of,
+        BodyHasher, Caller, Digest, Fingerprint, Identity, Key, Note, Request, business_key_of,
     },
     Refusal,
 };
@@ -38,6 +38,7 @@ struct Values {
     caller: Option<Result<Caller, Refusal>>,
     fingerprint: Option<Result<Fingerprint, Refusal>>,
     business_key: Option<Result<Option<Digest>, Refusal>>,
+    note: Option<Note>,
 }
 
 #[expect(missing_docs, reason = "the attribute documents them")]
@@ -59,6 +60,11 @@ impl RouteValues {
 
     pub fn business_key<T: Serialize + ?Sized>(mut self, value: &T) -> Self {
         self.values.get_or_insert_default().business_key = Some(business_key_of(value));
+        self
+    }
+
+    pub fn note<T: Serialize + ?Sized>(mut self, value: &T) -> Self {
+        self.values.get_or_insert_default().note = Some(Note::of(value));
         self
     }
 }
@@ -156,7 +162,7 @@ impl RouteValues {
             }
         };
         #[cfg(feature = "dashboard")]
-        service.operations.add(&operation);
+        service.operations.add(&operation, &service.engine);
 
         let caller = caller.or_else(|| Some(service.caller.as_ref()?(request))).transpose()?;
         let (login, credentials) = match caller {
@@ -165,7 +171,8 @@ impl RouteValues {
         };
         let named =
             Request::new(operation, caller.unwrap_or_default(), key, Fingerprint::default());
-        Ok(Some(Request { login, credentials, business_key, handler, ..named }))
+        let note = self.values.as_mut().and_then(|values| values.note.take());
+        Ok(Some(Request { login, credentials, business_key, handler, note, ..named }))
     }
 }
 

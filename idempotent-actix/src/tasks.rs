@@ -60,7 +60,7 @@ impl Idempotency {
     {
         let name = name.into();
         #[cfg(feature = "dashboard")]
-        self.0.operations.add(&name);
+        self.0.operations.add(&name, &self.0.engine);
         TaskBuilder(self.0.engine.task(name, async move |attempt, input| {
             let context = Rc::<Context>::default();
             let work = async {
@@ -125,6 +125,13 @@ where
     #[must_use]
     pub fn caller(&self, caller: impl Serialize) -> Self {
         Self(self.0.caller(caller))
+    }
+
+    /// The same task, with what a person sees beside what it submits, such as an order's number. At
+    /// most 512 bytes of its JSON are kept. Default: none.
+    #[must_use]
+    pub fn note(&self, value: impl Serialize) -> Self {
+        Self(self.0.note(value))
     }
 
     /// Stores the task for `key`, and starts it here at once if there is room. The same key and

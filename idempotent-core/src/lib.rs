@@ -66,6 +66,8 @@ pub use self::{
     engine::{
         Engine,
         attempt::Attempt,
+        erasure::Erasure,
+        history::{Event, EventKind},
         job::{Advice, Job, Outcome},
         lookup::Lookup,
         status::{KeyState, KeyStatus, Unfinished},
@@ -80,7 +82,10 @@ pub use self::{
 #[doc(hidden)]
 pub mod __private {
     pub use crate::{
-        engine::driver::{Answer, Ending, Finding, Work},
+        engine::{
+            desk::{Desk, Directory},
+            driver::{Answer, Ending, Finding, Work},
+        },
         policy::Policy,
         record::Response,
         telemetry::Trace,
@@ -92,6 +97,7 @@ pub mod __private {
             Identity, Request,
             fingerprint::{BodyHasher, Fingerprint},
             key::Key,
+            note::Note,
             value::{Caller, Digest, business_key_of},
         };
     }

@@ -1,9 +1,14 @@
-//! Spans, events and metrics. Every label is a fixed word, and no key, credential or body is
+//! Spans, events and metrics. Every label is from a bounded set, and no key, credential or body is
 //! ever recorded: a record is known by its hashed name.
 
 use tracing::{Level, Span, field::Empty, level_filters::LevelFilter};
 
 use crate::{Refusal, store::RecordId};
+
+/// Without a subscriber, `tracing` would hand each field and each poll to the `log` crate.
+pub(crate) fn if_wanted(span: impl FnOnce() -> Span) -> Span {
+    if LevelFilter::current() < Level::INFO { Span::none() } else { span() }
+}
 
 /// The span around one request or job, and how it was answered.
 #[derive(Clone)]
@@ -12,16 +17,16 @@ pub struct Trace(pub Span);
 impl Trace {
     /// The engine fills in its fields.
     pub fn start() -> Self {
-        // Without a subscriber, `tracing` would hand each field and each poll to the `log` crate.
-        if LevelFilter::current() < Level::INFO {
-            return Self(Span::none());
-        }
-        Self(tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty))
+        Self(if_wanted(|| {
+            tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty)
+        }))
     }
 
     /// For an attempt at a task. It follows from the span of its submit, which has the same record.
     pub(crate) fn of_task(id: &RecordId, attempt: u32, submit: &Span) -> Self {
-        let span = tracing::info_span!(parent: None, "task", operation = id.operation(), record = ?id, attempt);
+        let span = if_wanted(
+            || tracing::info_span!(parent: None, "task", operation = id.operation(), record = ?id, attempt),
+        );
         span.follows_from(submit);
         Self(span)
     }
@@ -44,10 +49,62 @@ impl Trace {
 }
 
 #[cfg(feature = "metrics")]
-pub(crate) use self::enabled::{count, measure_record, time_store_call};
+pub(crate) use self::enabled::{count, count_run, measure_record, start_counters, time_store_call};
 
 #[cfg(feature = "metrics")]
 mod enabled {
+    use std::{collections::BTreeSet, sync::Arc};
+
+    use parking_lot::RwLock;
+
+    const MOST_OPERATIONS: usize = 200;
+
+    /// A client chooses its method, and a service may make up its jobs' names.
+    fn label_for(operation: &str) -> Arc<str> {
+        static KNOWN: RwLock<BTreeSet<Arc<str>>> = RwLock::new(BTreeSet::new());
+        let is_odd = |(method, pattern): (&str, &str)| {
+            pattern.starts_with(['/', '*'])
+                && !["POST", "PUT", "PATCH", "DELETE", "GET"].contains(&method)
+        };
+        let operation =
+            if operation.split_once(' ').is_some_and(is_odd) { "other" } else { operation };
+        if let Some(known) = KNOWN.read().get(operation) {
+            return known.clone();
+        }
+        let mut known = KNOWN.write();
+        let label =
+            Arc::<str>::from(if known.len() < MOST_OPERATIONS { operation } else { "other" });
+        known.insert(label.clone());
+        label
+    }
+
+    pub fn count_run(operation: &str, result: &'static str) {
+        let operation = label_for(operation);
+        metrics::counter!("idempotent_runs_total", "operation" => operation, "result" => result)
+            .increment(1);
+    }
+
+    /// An alert sees a counter's first rise only if it has been 0.
+    pub fn start_counters() {
+        let all: [(_, _, &[&'static str]); 4] = [
+            (
+                "idempotent_lost_leases_total",
+                "at",
+                &["start", "renew", "step", "recover", "save", "commit"],
+            ),
+            ("idempotent_dropped_writes_total", "reason", &["store", "backlog"]),
+            ("idempotent_unprotected_runs_total", "reason", &["store-error"]),
+            (
+                "idempotent_requests_total",
+                "outcome",
+                &["store-unavailable", "not-configured", "record-unreadable"],
+            ),
+        ];
+        for (name, label, values) in all {
+            values.iter().for_each(|&value| metrics::counter!(name, label => value).increment(0));
+        }
+    }
+
     pub fn count(name: &'static str, label: &'static str, value: &'static str) {
         metrics::counter!(name, label => value).increment(1);
     }
@@ -68,11 +125,13 @@ mod enabled {
 }
 
 #[cfg(not(feature = "metrics"))]
-pub(crate) use self::disabled::{count, measure_record, time_store_call};
+pub(crate) use self::disabled::{count, count_run, measure_record, time_store_call};
 
 #[cfg(not(feature = "metrics"))]
 mod disabled {
     pub fn count(_: &str, _: &str, _: &str) {}
+
+    pub fn count_run(_: &str, _: &str) {}
 
     pub fn measure_record(_: usize) {}
 

@@ -93,6 +93,8 @@ pub const OPTIONS: &[Declared] = &[
         "After a crash, a panic or a 5xx that is not stored: run again, or hold the key."),
     option("recover", Kind::Function, "ask_provider").means("",
         "A function, or a call to one, that finds out what became of an unknown outcome."),
+    option("note", Kind::Value, "(&body.invoice, body.cents)").means("",
+        "What a person sees beside a held key. At most 512 bytes of its JSON are kept."),
     option("max_hold_hours", time("max_hold", HOUR), "72").means("no limit",
         "How long a held key waits to be settled, and at least the TTL. After that a retry runs."),
     option("max_hold_days", time("max_hold", DAY), "30"),

@@ -1,5 +1,7 @@
 //! The dashboard's pages and its guards.
 
+mod truth;
+
 use actix_web::{HttpRequest, web};
 use idempotent_actix::{Dashboard, Idempotency, Job, OnUnknown, testing::TestStore};
 use idempotent_tests::{
@@ -26,12 +28,14 @@ fn start() -> (Idempotency, Server, Server) {
 fn start_on(idempotency: Idempotency) -> (Idempotency, Server, Server) {
     let own = idempotency.clone();
     let dashboard = Server::bare(true, move |app| {
-        app.service(web::scope("/admin").service(Dashboard::new("/keys", own.clone(), staff)));
+        app.service(web::scope("/admin").service(
+            Dashboard::new("/keys", own.clone(), staff).reference("POST /recover/{user}", "charge"),
+        ));
     });
     (idempotency.clone(), serve(&idempotency), dashboard)
 }
 
-fn encoded(fields: &[(&str, &str)]) -> String {
+pub fn encoded(fields: &[(&str, &str)]) -> String {
     let mut url = reqwest::Url::parse("http://test").unwrap();
     url.query_pairs_mut().extend_pairs(fields);
     url.query().unwrap().to_owned()
@@ -56,13 +60,22 @@ async fn confirm(dashboard: &Server, action: &str, name: &str, body: &str) -> Ca
 
 pub const FORM: &str = "application/x-www-form-urlencoded";
 
-/// What a confirmation page sends, with `body` as the response.
+/// What a confirmation page sends but for its token, with `body` as the response.
 pub fn filled_in(page: &str, body: &str) -> String {
-    assert!(page.contains("The next retry will"));
-    let hidden = ["action", "place", "outcome"];
-    let values = hidden.map(|field| after(page, &format!("name=\"{field}\" value=\"")));
-    let mut fields = Vec::from_iter(hidden.into_iter().zip(values.iter().map(String::as_str)));
-    fields.extend([("status", "201"), ("content_type", "application/json"), ("body", body)]);
+    let hidden = page
+        .split("<input type=\"hidden\" name=\"")
+        .skip(1)
+        .map(|rest| (after(&format!(">{rest}"), ">"), after(rest, "value=\"")));
+    let hidden = Vec::from_iter(hidden);
+    let mut fields = Vec::from_iter(
+        hidden.iter().map(|(name, value)| (&**name, &**value)).filter(|it| it.0 != "token"),
+    );
+    fields.extend([
+        ("status", "201"),
+        ("content_type", "application/json"),
+        ("body", body),
+        ("why", "I asked"),
+    ]);
     encoded(&fields)
 }
 
@@ -196,7 +209,7 @@ async fn whoever_is_second_is_told_so_and_changes_nothing() {
     let stale = confirm(&dashboard, "release", &name, "").await;
     confirm(&dashboard, "release", &name, "").await.send().await.is("303");
     fail(&service, "/hold/7", "k").await;
-    assert!(stale.send().await.is("409").text().contains("Someone else was first"));
+    assert!(stale.send().await.is("409").text().contains("is stuck again"));
 
     let late = confirm(&dashboard, "resolve", &name, "2").await;
     let malformed = confirm(&dashboard, "resolve", &name, "{").await.send().await.is("400");
@@ -258,13 +271,15 @@ async fn in_chromium_a_key_is_settled_and_erased_by_keyboard_on_a_phone() {
     follow("#resolve", "The next retry will get this response").await;
     browser.tab_to("textarea").await;
     browser.press("[1]").await;
-    follow("form button", "Resolved.").await;
+    follow("form button", "Resolved by <Support>").await;
     assert_eq!(service.keyed("/hold/7", &guid(1)).await.is("200 replay").text(), "[1]");
     follow("a[href='?']", "All is well").await;
+    follow("a[href='?view=history']", "POST /hold/{user}").await;
+    follow("a[href='?view=tasks']", "No task is waiting").await;
     follow("a[href='?view=erase']", "Erase a caller").await;
     browser.tab_to("input[name=caller]").await;
     browser.press("7").await;
     follow("form button", "The next retry will get 410").await;
-    follow("form button", "Erased the responses of 1 record.").await;
+    follow("button.danger", "Erased the results of 1 record.").await;
     service.keyed("/hold/7", &guid(1)).await.is("410 response-unavailable");
 }

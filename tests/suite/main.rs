@@ -23,6 +23,7 @@ mod interruptions;
 mod jobs;
 mod keeper;
 mod memcached;
+mod monitoring;
 mod names_that_move;
 mod operating;
 mod outcomes;

@@ -16,7 +16,7 @@ use idempotent_tests::{
 use serde_json::{Value, json};
 
 use crate::{
-    dashboard::{FORM, after, filled_in},
+    dashboard::{FORM, after, encoded, filled_in},
     start_example,
 };
 
@@ -87,7 +87,7 @@ impl Scene {
 
     /// A browser is slow, so it settles only the first, which was charged, and the last.
     async fn settle_at_the_dashboard(self) {
-        let browser = Browser::start(1180, 620).await;
+        let browser = Browser::start(1180, 660).await;
         self.settle_the_oldest_in(&browser, "resolve").await;
         for _ in 2..PAYMENTS {
             self.settle_the_oldest_without_a_browser().await;
@@ -118,14 +118,15 @@ impl Scene {
             browser.fill("textarea", receipt).await;
         }
         browser.click("form button").await;
-        browser.shows(if receipt.is_some() { "Resolved." } else { "Released." }).await;
+        browser.shows(if receipt.is_some() { "Resolved by" } else { "Released by" }).await;
     }
 
     async fn settle_the_oldest_without_a_browser(&self) {
         let client = &self.servers[0].client;
         let open =
             async |link: &str| client.get(&format!("/idempotency{link}")).send().await.text();
-        let record = open(&after(&open("").await, r#""Key"><a href=""#)).await;
+        let list = open("").await;
+        let record = open(&after(list.split_once("<tbody>").unwrap().1, r#"<a href=""#)).await;
         let receipt = self.receipt(&after(&record, r#"id="derived-key">"#)).await;
         let action = if receipt.is_some() { "resolve" } else { "release" };
         let page = open(&after(&record, &format!(r#"id="{action}" href=""#))).await;
@@ -202,4 +203,54 @@ async fn the_reconciler_leaves_young_payments_alone_and_goes_on_after_a_failed_l
     }
     let counts = service.client.post(AT_ONCE).send().await.json();
     assert_eq!(counts, json!({ "resolved": 0, "released": 0, "left": 1 }));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_backlog_is_exported_sorted_and_settled_with_no_walk() {
+    let redis = Redis::start().await;
+    let service = start_example("payments", &[("STORE_URL", &redis.url())]).await;
+    let (client, records) = (&service.client, idempotent_tests::scale("RECORDS", 5000).to_string());
+    let pay = |number: u32, card: &str| {
+        let call =
+            client.post("/api/payments").key(&key(number)).header("Authorization", "Bearer ada.1");
+        call.json(format!(r#"{{"cents":{number},"card":"{card}"}}"#)).send()
+    };
+    list_has(&service, "All is well").await;
+    pay(999, "good").await.is("201");
+    let copy = "local v = redis.call('GET', ARGV[1]) for i = 1, ARGV[2] do \
+                redis.call('SET', 'idem:' .. redis.sha1hex(i):sub(1, 21) .. 'A', v, 'EX', 3600) end";
+    redis.query::<()>(&["EVAL", copy, "0", &redis.keys().await[0], &records]).await;
+    redis.run("ACL SETUSER default -scan").await;
+    let card = |number| if number % 3 == 0 { "answer-lost" } else { "request-lost" };
+    for number in 0..300 {
+        pay(number, card(number)).await.is("502");
+    }
+
+    let open =
+        async |link: &str| client.get(&format!("/idempotency{link}")).send().await.is("200").text();
+    let post = |form: String| client.post("/idempotency").body(FORM, form).send();
+    let (csv, mut uncharged) = (open("?view=export").await, String::new());
+    assert_eq!(csv.lines().count(), 301);
+    for line in csv.lines().skip(1) {
+        let cells = Vec::from_iter(line.trim_matches('"').split("\",\""));
+        assert!(cells[5].ends_with(" cents"), "{line}");
+        let found = client.get(&format!("/provider/charges/{}", cells[11])).send().await;
+        if found.status == 200 {
+            let page = open(&format!("?view=resolve&name={}&outcome={}", cells[1], cells[0])).await;
+            post(filled_in(&page, &found.text())).await.is("303");
+        } else {
+            uncharged += &format!("{line}\r\n");
+        }
+    }
+    let review = post(encoded(&[("action", "review"), ("outcome", &uncharged)])).await.text();
+    assert!(post(filled_in(&review, "")).await.text().contains("Released 200 of 200"));
+    list_has(&service, "All is well").await;
+    for number in 0..300 {
+        match number % 3 {
+            0 => pay(number, card(number)).await.is("201 replay"),
+            _ => pay(number, "good").await.is("201"),
+        };
+    }
+    assert_eq!(charges(&service).await, 301);
 }

@@ -57,7 +57,7 @@ mod pages {
         deploys: "docs/deploys.md",
         guarantees: "docs/guarantees.md",
         migrating: "docs/migrating-from-aspnet.md",
-        observing: "docs/observing.md",
+        monitoring: "docs/monitoring.md",
         operating: "docs/operating.md",
         options: "docs/options.md",
         recipes: "docs/recipes.md",

@@ -1,36 +1,69 @@
-//! What needs a person, oldest first.
+//! What needs a person, oldest first, from the index.
 
-use std::{collections::BTreeMap, pin::pin};
+use std::{collections::BTreeMap, future::ready};
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::TryStreamExt;
 use idempotent_core::{KeyState, Unfinished};
 
-use super::page::{Failure, Query, Row, Visit, html};
+use super::{
+    callers,
+    failure::{Failure, if_kept},
+    form::{Action, Form},
+    page::{Query, View, Visit, html},
+    row::{Row, position_of},
+};
 
 const ROWS_A_PAGE: usize = 25;
-/// The oldest are shown. All are counted.
-const MOST_ROWS: usize = 5000;
 
 /// Stands for the records that do not say.
 const NO_OPERATION: &str = "(not recorded)";
 
-struct Filter {
-    name: String,
-    count: usize,
-    link: String,
-    is_on: bool,
+/// What the index has, and the part of it that a list's address asks for.
+pub(super) struct Backlog {
+    held: usize,
+    running: usize,
+    /// Those in the asked state and of the asked caller.
+    by_operation: BTreeMap<String, usize>,
+    pub entries: Vec<Unfinished>,
+}
+
+impl Backlog {
+    pub async fn read(visit: &Visit<'_>, query: &Query) -> Result<Self, Failure> {
+        let (callers, is_for_all) =
+            (callers::readings(&query.caller), query.caller.trim().is_empty());
+        let add = |mut backlog: Self, entry: Unfinished| {
+            let is_running = entry.state() == KeyState::Running;
+            backlog.held += usize::from(entry.is_held());
+            backlog.running += usize::from(is_running);
+            let is_asked = if query.running { is_running } else { entry.is_held() };
+            if is_asked && (is_for_all || callers::is_among(&callers, entry.caller())) {
+                let operation = entry.operation().unwrap_or(NO_OPERATION);
+                *backlog.by_operation.entry(operation.to_owned()).or_default() += 1;
+                if query.operation.is_empty() || query.operation == operation {
+                    backlog.entries.push(entry);
+                }
+            }
+            ready(Ok(backlog))
+        };
+        let empty =
+            Self { held: 0, running: 0, by_operation: BTreeMap::new(), entries: Vec::new() };
+        let mut backlog = visit.desk().watched().try_fold(empty, add).await?;
+        backlog.entries.sort_by_cached_key(position_of);
+        Ok(backlog)
+    }
 }
 
 #[derive(Template)]
 #[template(path = "list.html")]
 struct List<'a> {
-    staff: &'a str,
+    visit: &'a Visit<'a>,
     query: &'a Query,
-    states: [Filter; 2],
-    operations: Vec<Filter>,
+    backlog: Backlog,
+    tasks_due: u64,
     rows: Vec<Row>,
+    form: Form,
     page: usize,
     pages: usize,
 }
@@ -39,51 +72,36 @@ impl List<'_> {
     fn link_to_page(&self, page: usize) -> String {
         Query { page: Some(page), ..self.query.clone() }.link()
     }
-}
 
-fn keep_oldest(entries: &mut Vec<Unfinished>) {
-    entries.sort_by(|a, b| (a.started_at(), a.name()).cmp(&(b.started_at(), b.name())));
-    entries.truncate(MOST_ROWS);
+    fn link_to_operation(&self, operation: &str) -> String {
+        Query { operation: operation.into(), page: None, ..self.query.clone() }.link()
+    }
+
+    fn link_to_state(&self, running: bool) -> String {
+        Query { running, operation: String::new(), page: None, ..self.query.clone() }.link()
+    }
 }
 
 pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
-    let (mut by_state, mut by_operation, mut entries) = ([0, 0], BTreeMap::new(), Vec::new());
-    let mut unfinished = pin!(visit.idempotency.unfinished());
-    while let Some(entry) = unfinished.try_next().await? {
-        let is_running = entry.state() == KeyState::Running;
-        by_state[usize::from(is_running)] += 1;
-        if is_running != query.running {
-            continue;
-        }
-        let operation = entry.operation().unwrap_or(NO_OPERATION);
-        *by_operation.entry(operation.to_owned()).or_insert(0) += 1;
-        if query.operation.is_empty() || query.operation == operation {
-            entries.push(entry);
-        }
-        if entries.len() > 2 * MOST_ROWS {
-            keep_oldest(&mut entries);
-        }
-    }
-    keep_oldest(&mut entries);
-
-    let state = |name: &str, running: bool| Filter {
-        name: name.into(),
-        count: by_state[usize::from(running)],
-        link: Query { running, ..Query::default() }.link(),
-        is_on: running == query.running,
-    };
-    let all = (String::new(), by_state[usize::from(query.running)]);
-    let operations = [all].into_iter().chain(by_operation).map(|(operation, count)| Filter {
-        name: if operation.is_empty() { "All".into() } else { operation.clone() },
-        count,
-        is_on: operation == query.operation,
-        link: Query { operation, running: query.running, ..Query::default() }.link(),
-    });
-    let pages = entries.len().div_ceil(ROWS_A_PAGE).max(1);
+    let mut backlog = Backlog::read(visit, query).await?;
+    let pages = backlog.entries.len().div_ceil(ROWS_A_PAGE).max(1);
     let page = query.page.unwrap_or(1).clamp(1, pages);
-    let rows =
-        entries.iter().skip((page - 1) * ROWS_A_PAGE).take(ROWS_A_PAGE).map(Row::of_unfinished);
-    let states = [state("Needs a person", false), state("Running", true)];
-    let (staff, operations, rows) = (visit.staff, operations.collect(), rows.collect());
-    Ok(html(StatusCode::OK, &List { staff, query, states, operations, rows, page, pages }))
+    let shown = backlog.entries.drain(..).skip((page - 1) * ROWS_A_PAGE).take(ROWS_A_PAGE);
+    let rows = shown.map(|entry| Row::of(entry, query)).collect();
+    let tasks_due = if_kept(visit.desk().tasks_due().await)?;
+    let form = Form::new(visit, Action::Review, query).await;
+    Ok(html(StatusCode::OK, &List { visit, query, backlog, tasks_due, rows, form, page, pages }))
+}
+
+/// The key that follows a record in the list that led to it. After the last comes the list.
+pub(super) async fn go_to_next(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
+    let list = Query::from_link(&query.from);
+    let mut entries = Backlog::read(visit, &list).await?.entries.into_iter();
+    let next = entries.find(|entry| position_of(entry) > query.after);
+    Ok(next
+        .map_or(list.clone(), |entry| Query {
+            label: query.label.clone(),
+            ..Row::of(entry, &list).place
+        })
+        .redirect())
 }

@@ -2,22 +2,35 @@
 //!
 //! Every page is the mount path with a query, so that its links work under any path and proxy.
 
-mod actions;
+mod bulk;
+mod callers;
+mod erase;
+mod export;
+mod failure;
+mod form;
+mod history;
 mod list;
 mod page;
 mod record;
+mod row;
 mod search;
+mod settle;
+mod tasks;
 
-use std::{fmt, rc::Rc};
+use std::{fmt, rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use actix_web::{
-    FromRequest, HttpRequest, HttpResponse,
+    HttpRequest, HttpResponse,
     dev::{AppService, HttpServiceFactory},
     http::{Method, StatusCode, header},
-    web,
+    rt, web,
 };
 
-use self::page::{Failure, Query, View, Visit};
+use self::{
+    failure::Failure,
+    form::{Action, Form},
+    page::{Query, View, Visit},
+};
 use crate::idempotency::Idempotency;
 
 /// A response of the largest stored size, as a form encodes it.
@@ -38,8 +51,8 @@ const HEADERS: [(&str, &str); 5] = [
 
 type Staff = dyn Fn(&HttpRequest) -> Option<String>;
 
-/// Pages on which staff find keys that need a person, settle them, and erase a caller. They show
-/// callers and keys, and never a stored response.
+/// Pages on which staff find keys and tasks that need a person, settle them, erase a caller, and see
+/// who did what. They show callers, keys and notes, and never a stored response or a task's input.
 ///
 /// ```
 /// # use actix_web::{App, HttpMessage, HttpRequest};
@@ -49,40 +62,44 @@ type Staff = dyn Fn(&HttpRequest) -> Option<String>;
 /// struct Staff(String);
 ///
 /// let staff = |request: &HttpRequest| Some(request.extensions().get::<Staff>()?.0.clone());
-/// let app = App::new().service(Dashboard::new("/idempotency", Idempotency::memory(), staff));
+/// let dashboard = Dashboard::new("/idempotency", Idempotency::memory(), staff);
+/// let app = App::new().service(dashboard.reference("POST /api/payments", "charge"));
 /// ```
 #[must_use]
 pub struct Dashboard {
     path: String,
     idempotency: Idempotency,
     staff: Box<Staff>,
+    /// Each operation with a label that it gives to `derived_key`.
+    references: Vec<(String, String)>,
 }
 
 impl Dashboard {
-    /// A dashboard at `path`. `staff` gives the name of whoever may use it, which is logged with
-    /// each action, or `None` for a 403.
+    /// A dashboard at `path`. `staff` gives the name of whoever may use it, which the history
+    /// keeps with each action, or `None` for a 403.
     pub fn new(
         path: impl Into<String>,
         idempotency: Idempotency,
         staff: impl Fn(&HttpRequest) -> Option<String> + 'static,
     ) -> Self {
-        Self { path: path.into(), idempotency, staff: Box::new(staff) }
+        idempotency.0.operations.is_shared.store(true, Relaxed);
+        Self { path: path.into(), idempotency, staff: Box::new(staff), references: Vec::new() }
+    }
+
+    /// Says that `operation` gives a provider `derived_key(label)`. Its records and their export then
+    /// show that reference. For any other label, the person must type it.
+    pub fn reference(mut self, operation: impl Into<String>, label: impl Into<String>) -> Self {
+        self.references.push((operation.into(), label.into()));
+        self
     }
 
     async fn answer(&self, request: &HttpRequest, payload: web::Payload) -> HttpResponse {
         let staff = (self.staff)(request);
-        let visit = Visit {
-            idempotency: &self.idempotency,
-            request,
-            staff: staff.as_deref().unwrap_or_default(),
-        };
-        let served = match staff {
-            Some(_) => serve(&visit, payload).await,
-            None => Err(Failure::new(
-                StatusCode::FORBIDDEN,
-                "For staff only",
-                "Sign in, then load this page again.",
-            )),
+        let visit = Visit { dashboard: self, request, staff: staff.as_deref() };
+        let served = match request.method() {
+            &Method::POST => post(&visit, payload).await,
+            method if method.is_safe() => get(&visit).await,
+            _ => Err(Failure::malformed(StatusCode::METHOD_NOT_ALLOWED)),
         };
         let mut response = served.unwrap_or_else(|failure| failure.page(&visit));
         for (name, value) in HEADERS {
@@ -93,44 +110,39 @@ impl Dashboard {
     }
 }
 
-async fn serve(visit: &Visit<'_>, payload: web::Payload) -> Result<HttpResponse, Failure> {
-    let malformed = |status| {
-        Failure::new(status, "That request makes no sense here", "Start again from the list.")
-    };
-    let request = visit.request;
-    if request.method() == Method::POST {
-        if !is_from_this_site(request) {
-            let advice = "The request came from another site, so nothing was changed.";
-            return Err(Failure::new(StatusCode::FORBIDDEN, "Not from this page", advice));
-        }
-        let form = web::Form::from_request(request, &mut payload.into_inner()).await;
-        return actions::take(visit, form.map_err(|_| malformed(StatusCode::BAD_REQUEST))?.0).await;
-    }
-    if !request.method().is_safe() {
-        return Err(malformed(StatusCode::METHOD_NOT_ALLOWED));
-    }
-    let query: Query = serde_urlencoded::from_str(request.query_string())
-        .map_err(|_| malformed(StatusCode::BAD_REQUEST))?;
+async fn get(visit: &Visit<'_>) -> Result<HttpResponse, Failure> {
+    visit.staff.ok_or_else(|| Failure::not_staff("Sign in, then load this page again."))?;
+    let query = serde_urlencoded::from_str::<Query>(visit.request.query_string());
+    let query = &query.map_err(|_| Failure::malformed(StatusCode::BAD_REQUEST))?;
     match query.view {
-        View::List => list::show(visit, &query).await,
-        View::Search => search::show(visit, &query).await,
-        View::Record => record::show(visit, &query).await,
-        View::Resolve | View::Release => actions::confirm_settling(visit, &query).await,
-        View::Erase => actions::confirm_erasing(visit, &query),
+        View::List => list::show(visit, query).await,
+        View::Next => list::go_to_next(visit, query).await,
+        View::Export => export::download(visit, query).await,
+        View::Paste => bulk::ask_for_lines(visit, query).await,
+        View::Tasks => tasks::show(visit, query).await,
+        View::History => history::show(visit, query).await,
+        View::Search => search::show(visit, query).await,
+        View::Record => record::show(visit, query).await,
+        View::Resolve | View::Release => settle::confirm(visit, query).await,
+        View::Erase => erase::show(visit, query).await,
     }
 }
 
-/// Browsers say where a form was sent from, and a page cannot make them say otherwise.
-fn is_from_this_site(request: &HttpRequest) -> bool {
-    let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-    if let Some(site) = header("sec-fetch-site") {
-        return site == "same-origin";
-    }
-    header("origin").or(header("referer")).is_none_or(|url| {
-        url.split('/')
-            .nth(2)
-            .is_some_and(|host| host.eq_ignore_ascii_case(request.connection_info().host()))
-    })
+/// Whatever fails, the page gives back what was typed.
+async fn post(visit: &Visit<'_>, payload: web::Payload) -> Result<HttpResponse, Failure> {
+    let form = Form::read(visit, payload).await?;
+    let taken = async {
+        let advice = "Nothing was changed. Sign in from another tab, then send this form again.";
+        visit.staff.ok_or_else(|| Failure::not_staff(advice))?;
+        form.check_origin(visit).await?;
+        match form.action {
+            Action::Resolve | Action::Release => settle::take(visit, &form).await,
+            Action::Review => bulk::review(visit, &form).await,
+            Action::ReleaseAll => bulk::release(visit, &form).await,
+            Action::Erase => erase::take(visit, &form).await,
+        }
+    };
+    taken.await.map_err(|failure| failure.with(form))
 }
 
 impl HttpServiceFactory for Dashboard {
@@ -140,7 +152,9 @@ impl HttpServiceFactory for Dashboard {
         let dashboard = Rc::new(self);
         let answer = move |request: HttpRequest, payload: web::Payload| {
             let dashboard = dashboard.clone();
-            async move { dashboard.answer(&request, payload).await }
+            // A second click cancels the first's request, which must not stop its action half-way.
+            let answer = rt::spawn(async move { dashboard.answer(&request, payload).await });
+            async { answer.await.map_err(actix_web::error::ErrorInternalServerError) }
         };
         let limit = web::FormConfig::default().limit(MAX_FORM_BYTES);
         web::resource(paths).app_data(limit).to(answer).register(config);

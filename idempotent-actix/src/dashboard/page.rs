@@ -1,19 +1,63 @@
-//! What all pages share: their query, their rows, and how they fail.
+//! What all pages share: who is visiting, the page's address, and how times are shown.
 
-use std::{error::Error, time::SystemTime};
+use std::time::SystemTime;
 
-use actix_web::{HttpRequest, HttpResponse, ResponseError, http::StatusCode};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::{StatusCode, header},
+};
 use askama::Template;
-use idempotent_core::{KeyState, KeyStatus, Lookup, RefusalCode, Unfinished};
+use idempotent_core::{
+    __private::{Desk, Directory},
+    Engine, Lookup, Refusal,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{http::refusal::Refusal, idempotency::Idempotency};
+use super::Dashboard;
 
 pub(super) struct Visit<'a> {
-    pub idempotency: &'a Idempotency,
+    pub dashboard: &'a Dashboard,
     pub request: &'a HttpRequest,
-    pub staff: &'a str,
+    /// `None` for a stranger, who gets only a refusal.
+    pub staff: Option<&'a str>,
+}
+
+impl Visit<'_> {
+    pub fn engine(&self) -> &Engine {
+        &self.dashboard.idempotency.0.engine
+    }
+
+    pub fn desk(&self) -> Desk<'_> {
+        Desk(self.engine())
+    }
+
+    /// An engine whose actions the history puts down to this person.
+    pub fn acting(&self, why: &str) -> Engine {
+        self.engine().acting_as(self.staff.unwrap_or_default(), why)
+    }
+
+    pub async fn directory(&self) -> Result<Directory, Refusal> {
+        self.desk().directory(&self.dashboard.idempotency.0.operations.all()).await
+    }
+
+    /// For a form. A store that is full may have no directory, and its pages are needed all the same.
+    pub async fn token(&self) -> String {
+        let token = |it: Directory| it.token_for(self.staff.unwrap_or_default()).to_string();
+        self.directory().await.map(token).unwrap_or_default()
+    }
+
+    /// The labels that the service has declared for an operation, and the one that was typed.
+    pub fn labels<'a>(&'a self, operation: &str, typed: &'a str) -> Vec<&'a str> {
+        let declared = self.dashboard.references.iter().filter(|it| it.0 == operation);
+        let mut labels = Vec::from_iter(declared.map(|(_, label)| label.as_str()));
+        labels.extend(Some(typed.trim()).filter(|it| !it.is_empty() && !labels.contains(it)));
+        labels
+    }
+
+    pub fn now(&self) -> Time {
+        SystemTime::now().into()
+    }
 }
 
 #[derive(Clone, Copy, Default, Deserialize, PartialEq, Serialize)]
@@ -21,6 +65,11 @@ pub(super) struct Visit<'a> {
 pub(super) enum View {
     #[default]
     List,
+    Next,
+    Export,
+    Paste,
+    Tasks,
+    History,
     Search,
     Record,
     Resolve,
@@ -33,32 +82,51 @@ pub(super) enum View {
 #[serde(default)]
 pub(super) struct Query {
     pub view: View,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub name: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub operation: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub key: String,
-    /// As it was typed in a search. Elsewhere it is JSON.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    /// As it was typed. For a record it is JSON.
     pub caller: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub label: String,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub running: bool,
     pub page: Option<usize>,
-    /// The action that led here.
-    pub done: Option<View>,
-    pub erased: Option<u64>,
+    /// The mark of the outcome that the page before showed.
+    pub outcome: String,
+    /// The list that led here.
+    pub from: String,
+    /// A place in a list.
+    pub after: String,
+    /// The key under which the store has the action that led here.
+    pub done: String,
 }
 
 impl Query {
+    pub fn of(view: View) -> Self {
+        Self { view, ..Self::default() }
+    }
+
+    /// An address that makes no sense is the list's.
+    pub fn from_link(link: &str) -> Self {
+        serde_urlencoded::from_str(link.trim_start_matches('?')).unwrap_or_default()
+    }
+
     pub fn link(&self) -> String {
-        format!("?{}", serde_urlencoded::to_string(self).unwrap_or_default())
+        let all = serde_urlencoded::to_string(self).unwrap_or_default();
+        let is_set = |pair: &&str| !pair.ends_with('=') && *pair != "running=false";
+        format!("?{}", Vec::from_iter(all.split('&').filter(is_set)).join("&"))
     }
 
     pub fn link_to(&self, view: View) -> String {
-        Self { view, done: None, ..self.clone() }.link()
+        Self { view, done: String::new(), outcome: String::new(), ..self.clone() }.link()
+    }
+
+    /// The list that led here, with its filter and its page.
+    pub fn back(&self) -> String {
+        Self::from_link(&self.from).link()
+    }
+
+    pub fn redirect(&self) -> HttpResponse {
+        HttpResponse::SeeOther().insert_header((header::LOCATION, self.link())).finish()
     }
 
     /// The record that it names, by its key if it has that.
@@ -71,62 +139,7 @@ impl Query {
     }
 }
 
-/// A record, as a line of a table or the top of its page.
-pub(super) struct Row {
-    pub link: String,
-    pub name: String,
-    pub operation: String,
-    pub key: String,
-    pub caller: String,
-    pub state: &'static str,
-    pub attempt: u32,
-    pub last_step: String,
-    pub started: Option<Time>,
-    pub expires: Time,
-}
-
-impl Row {
-    pub fn of_unfinished(entry: &Unfinished) -> Self {
-        let link = Query { view: View::Record, name: entry.name().into(), ..Query::default() };
-        Self {
-            link: link.link(),
-            name: link.name,
-            operation: entry.operation().unwrap_or_default().into(),
-            key: entry.key().unwrap_or_default().into(),
-            caller: entry.caller().map(Value::to_string).unwrap_or_default(),
-            state: if entry.is_held() { "Held" } else { word(entry.state()) },
-            attempt: entry.attempt(),
-            last_step: entry.last_step().unwrap_or_default().into(),
-            started: entry.started_at().map(Time::from),
-            expires: entry.expires_at().into(),
-        }
-    }
-
-    pub fn of_status(place: &Query, status: &KeyStatus) -> Self {
-        Self {
-            link: place.link_to(View::Record),
-            name: place.name.clone(),
-            operation: place.operation.clone(),
-            key: place.key.clone(),
-            caller: place.caller.clone(),
-            state: word(status.state),
-            attempt: status.attempt,
-            last_step: status.last_step.clone().unwrap_or_default(),
-            started: None,
-            expires: status.expires_at.into(),
-        }
-    }
-}
-
-fn word(state: KeyState) -> &'static str {
-    match state {
-        KeyState::Running => "Running",
-        KeyState::Succeeded => "Succeeded",
-        KeyState::Failed => "Failed",
-        _ => "Unknown",
-    }
-}
-
+#[derive(Clone)]
 pub(super) struct Time {
     pub exact: String,
     /// Such as `5 min ago`.
@@ -154,52 +167,5 @@ pub(super) fn html(status: StatusCode, page: &impl Template) -> HttpResponse {
     match page.render() {
         Ok(html) => HttpResponse::build(status).content_type("text/html; charset=utf-8").body(html),
         Err(_) => HttpResponse::InternalServerError().finish(),
-    }
-}
-
-/// Why a page cannot be shown, or an action was not taken.
-pub(super) struct Failure {
-    status: StatusCode,
-    title: &'static str,
-    advice: String,
-    /// The page that shows how things stand.
-    pub next: Option<String>,
-}
-
-#[derive(Template)]
-#[template(path = "failure.html")]
-struct FailurePage<'a> {
-    staff: &'a str,
-    failure: &'a Failure,
-}
-
-impl Failure {
-    pub fn new(status: StatusCode, title: &'static str, advice: impl Into<String>) -> Self {
-        Self { status, title, advice: advice.into(), next: None }
-    }
-
-    pub fn page(&self, visit: &Visit<'_>) -> HttpResponse {
-        html(self.status, &FailurePage { staff: visit.staff, failure: self })
-    }
-}
-
-/// Staff are told the cause, which a client is not.
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        let cause = refusal.source().map_or(refusal.detail().into(), ToString::to_string);
-        let (title, advice) = match refusal.code() {
-            RefusalCode::StoreUnavailable => (
-                "The store is not answering",
-                format!("Nothing can be shown or confirmed until it is back. The cause: {cause}."),
-            ),
-            RefusalCode::RecordUnreadable => {
-                ("This record cannot be read", format!("The cause: {cause}."))
-            }
-            RefusalCode::NotConfigured => {
-                ("This cannot be done here", format!("The cause: {cause}."))
-            }
-            _ => ("That did not work", cause),
-        };
-        Self::new(refusal.status_code(), title, advice)
     }
 }

@@ -2,58 +2,65 @@
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
-use idempotent_core::{KeyStatus, Unfinished};
 
-use super::page::{Failure, Query, Row, View, Visit, html};
-use crate::http::refusal::Refusal;
+use super::{
+    failure::{Failure, if_kept},
+    history::Line,
+    page::{Query, View, Visit, html},
+    row::Row,
+};
 
 #[derive(Template)]
 #[template(path = "record.html")]
 struct Record<'a> {
-    staff: &'a str,
+    visit: &'a Visit<'a>,
     query: &'a Query,
     /// `None` if there is no record.
     row: Option<Row>,
-    response_status: Option<u16>,
-    steps: Vec<String>,
-    label: &'a str,
-    derived_key: Option<String>,
+    /// Each label with its derived key. `None` if the record does not tell them.
+    references: Option<Vec<(&'a str, String)>>,
+    /// The action that led here, as the store has it.
+    done: Option<Line>,
+    history: Vec<Line>,
 }
 
 impl Record<'_> {
     fn link_to_erase(&self, caller: &str) -> String {
-        Query { view: View::Erase, caller: caller.into(), ..Query::default() }.link()
+        Query { caller: caller.into(), ..Query::of(View::Erase) }.link()
+    }
+
+    fn link_to_settle(&self, view: View, row: &Row) -> String {
+        Query { view, outcome: row.mark(), done: String::new(), ..self.query.clone() }.link()
     }
 }
 
-/// The record at a page's address, with whatever the address itself knows about it.
-pub(super) async fn row(
-    visit: &Visit<'_>,
-    place: &Query,
-) -> Result<Option<(Row, KeyStatus, Option<Unfinished>)>, Refusal> {
-    let lookup = place.lookup();
-    let Some(status) = visit.idempotency.status(&lookup).await? else { return Ok(None) };
-    let (known, entry) =
-        (Row::of_status(place, &status), visit.idempotency.find_unfinished(&lookup).await?);
-    let row = match entry.as_ref().map(Row::of_unfinished) {
-        Some(own) if place.key.is_empty() => own,
-        Some(Row { name, state, started, .. }) => Row { name, state, started, ..known },
-        None => known,
-    };
-    Ok(Some((row, status, entry)))
-}
-
 pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
-    let label = Some(query.label.trim()).filter(|label| !label.is_empty()).unwrap_or("charge");
-    let (staff, steps) = (visit.staff, Vec::new());
-    let mut page =
-        Record { staff, query, row: None, response_status: None, steps, label, derived_key: None };
-    let Some((row, status, entry)) = row(visit, query).await? else {
-        let status = if query.done.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
-        return Ok(html(status, &page));
+    let (lookup, desk) = (query.lookup(), visit.desk());
+    let row = Row::at(visit, query).await?;
+    let history = if_kept(desk.history_of(&lookup).await)?;
+    let names = [Some(desk.name_of(&lookup)?), row.as_ref().map(|row| row.name.clone())];
+    // A banner must not stand above a record that is stuck again.
+    let is_stuck = row.as_ref().is_some_and(Row::can_release);
+    let done = desk.event(&query.done).await?.filter(|event| {
+        let is_own = event.record.is_some() && names.contains(&event.record)
+            || history.iter().any(|it| it.at == event.at);
+        event.is_confirmed && is_own && !is_stuck
+    });
+    let mut references = None;
+    if let Some(row) = &row
+        && visit.engine().derived_key(&lookup, "").await?.is_some()
+    {
+        let references = references.insert(Vec::new());
+        for label in visit.labels(&row.operation, &query.label) {
+            references
+                .extend(visit.engine().derived_key(&lookup, label).await?.map(|key| (label, key)));
+        }
+    }
+    let status = if row.is_some() || done.is_some() || !history.is_empty() {
+        StatusCode::OK
+    } else {
+        StatusCode::NOT_FOUND
     };
-    page.derived_key = visit.idempotency.derived_key(&query.lookup(), label).await?;
-    page.steps = entry.map_or_else(|| Vec::from_iter(status.last_step), |it| it.steps().into());
-    (page.row, page.response_status) = (Some(row), status.response_status);
-    Ok(html(StatusCode::OK, &page))
+    let (done, history) = (done.map(Line::from), history.into_iter().map(Line::from).collect());
+    Ok(html(status, &Record { visit, query, row, references, done, history }))
 }

@@ -2,15 +2,20 @@
 //!
 //! A finished record keeps neither, so its name is worked out for each operation that is known.
 
-use std::{collections::BTreeSet, pin::pin};
+use std::{collections::BTreeSet, future::ready};
 
 use actix_web::{HttpRequest, HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
-use idempotent_core::RefusalCode;
+use idempotent_core::{__private::request::Key, Unfinished};
 use serde_json::Value;
 
-use super::page::{Failure, Query, Row, View, Visit, html};
+use super::{
+    callers::{self, bare},
+    failure::{Failure, if_kept},
+    page::{Query, View, Visit, html},
+    row::Row,
+};
 use crate::{formerly, handlers};
 
 const LOOKUPS_AT_ONCE: usize = 16;
@@ -18,26 +23,12 @@ const LOOKUPS_AT_ONCE: usize = 16;
 #[derive(Template)]
 #[template(path = "search.html")]
 struct Search<'a> {
-    staff: &'a str,
+    visit: &'a Visit<'a>,
     query: &'a Query,
     operations: BTreeSet<String>,
     rows: Vec<Row>,
-}
-
-fn bare(typed: &str) -> &str {
-    typed.trim().trim_matches(['"', '\'']).trim()
-}
-
-fn in_each_case(text: &str) -> BTreeSet<String> {
-    [text.to_owned(), text.to_lowercase(), text.to_uppercase()].into()
-}
-
-/// The values that a typed caller may stand for, as JSON.
-fn callers(typed: &str) -> BTreeSet<String> {
-    let texts = in_each_case(bare(typed)).into_iter().filter(|text| !text.is_empty());
-    let values =
-        serde_json::from_str::<Value>(bare(typed)).into_iter().chain(texts.map(Value::String));
-    values.map(|value| value.to_string()).collect()
+    /// Whether held keys were found without their caller.
+    has_list: bool,
 }
 
 /// A route macro names its resource after its function, so even a server that has not served a
@@ -58,69 +49,57 @@ fn routes(request: &HttpRequest) -> impl Iterator<Item = String> {
 }
 
 pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
-    let Visit { idempotency, request, staff } = *visit;
-    let (key, mut rows) = (bare(&query.key), Vec::new());
-    let mut operations = idempotency.0.operations.all();
+    let (key, callers) = (bare(&query.key), callers::in_each_case(&query.caller));
+    let mut operations = visit.dashboard.idempotency.0.operations.all();
+    operations.extend(visit.directory().await.unwrap_or_default().operations);
+    let mut page = Search { visit, query, operations, rows: Vec::new(), has_list: true };
     if key.is_empty() {
-        return Ok(html(StatusCode::OK, &Search { staff, query, operations, rows }));
+        return Ok(html(StatusCode::OK, &page));
     }
 
-    let by_name = Query {
-        view: View::Record,
-        name: bare(key.trim_start_matches("record=")).into(),
-        ..Query::default()
+    // Each spelling of a GUID is one key. Any other key differs from the typed one only in case.
+    let spelled =
+        |text: &str| Key::from_value(text).ok().flatten().map(|it| it.as_str().to_owned());
+    let keys = BTreeSet::from_iter(
+        [key, &key.to_lowercase(), &key.to_uppercase()].into_iter().filter_map(spelled),
+    );
+    let is_asked = |entry: &Unfinished| {
+        entry.key().is_some_and(|it| keys.contains(&it.to_lowercase()))
+            && (callers.is_empty()
+                || entry.caller().is_none()
+                || callers::is_among(&callers, entry.caller()))
     };
-    let mut places = vec![by_name];
-    let (callers, mut unfinished) = (callers(&query.caller), pin!(idempotency.unfinished()));
-    let guid = |text: &str| text.replace(['-', '{', '}', '(', ')'], "").to_lowercase();
-    while let Some(entry) = unfinished.next().await {
-        let entry = match entry {
-            Err(cannot_list) if cannot_list.code() == RefusalCode::NotConfigured => break,
-            entry => entry?,
-        };
-        operations.extend(entry.operation().map(str::to_owned));
-        let row = Row::of_unfinished(&entry);
-        let is_callers =
-            callers.is_empty() || callers.iter().any(|it| it.eq_ignore_ascii_case(&row.caller));
-        if is_callers && !row.key.is_empty() && guid(&row.key) == guid(key) {
-            rows.push(row);
-        }
-    }
+    let listed =
+        visit.desk().watched().try_filter(|entry| ready(is_asked(entry))).try_collect().await;
+    let listed: Option<Vec<_>> = if_kept(listed.map(Some))?;
+    page.has_list = listed.is_some();
+    page.rows.extend(listed.into_iter().flatten().map(|entry| Row::of(entry, query)));
 
     let typed = query.operation.trim();
     let typed = [typed.to_owned()].into_iter().chain(formerly::operation(typed).map(Into::into));
-    let tried = BTreeSet::from_iter(operations.iter().cloned().chain(routes(request)).chain(typed));
-    let keys = if guid(key).len() == 32 && guid(key).bytes().all(|it| it.is_ascii_hexdigit()) {
-        [key.to_owned()].into()
-    } else {
-        in_each_case(key)
-    };
+    let tried = BTreeSet::from_iter(
+        page.operations.iter().cloned().chain(routes(visit.request)).chain(typed),
+    );
+    let start = Query { from: query.link(), ..Query::of(View::Record) };
+    let mut places =
+        vec![Query { name: bare(key.trim_start_matches("record=")).into(), ..start.clone() }];
     for operation in tried.iter().filter(|operation| !operation.is_empty()) {
-        for caller in callers.iter().cloned().chain([String::new()]) {
-            let (operation, view) = (operation.clone(), View::Record);
-            let place = Query { view, operation, caller, ..Query::default() };
+        for caller in callers.iter().map(Value::to_string).chain([String::new()]) {
+            let place = Query { operation: operation.clone(), caller, ..start.clone() };
             places.extend(keys.iter().map(|key| Query { key: key.clone(), ..place.clone() }));
         }
     }
     let found = stream::iter(&places).map(|place| look_at(visit, place)).buffered(LOOKUPS_AT_ONCE);
     for row in found.try_collect::<Vec<_>>().await?.into_iter().flatten() {
-        let is_same = |it: &Row| {
-            (&it.operation, &it.caller, guid(&it.key))
-                == (&row.operation, &row.caller, guid(&row.key))
-        };
-        let is_listed =
-            matches!(row.state, "Held" | "Unknown" | "Running") && rows.iter().any(is_same);
-        if !is_listed {
-            rows.push(row);
-        }
+        page.rows.extend(page.rows.iter().all(|it| it.name != row.name).then_some(row));
     }
-    Ok(html(StatusCode::OK, &Search { staff, query, operations, rows }))
+    Ok(html(StatusCode::OK, &page))
 }
 
 /// Most places are guesses, so only a store that fails is an error.
 async fn look_at(visit: &Visit<'_>, place: &Query) -> Result<Option<Row>, Failure> {
-    match super::record::row(visit, place).await {
+    match Row::at(visit, place).await {
         Err(refusal) if refusal.code().status() >= 500 => Err(refusal.into()),
-        found => Ok(found.ok().flatten().map(|(row, ..)| row)),
+        found => Ok(found.ok().flatten()),
     }
 }

@@ -1,31 +1,28 @@
 //! Looking at keys, and settling them by hand.
 
-use std::{
-    future::ready,
-    time::{Duration, SystemTime},
-};
+use std::time::Duration;
 
-use futures::TryStreamExt;
+use uuid::Uuid;
 
 use super::{
-    claim::new_token,
-    decide,
+    Engine, decide,
+    history::{self, Event, EventKind, Intent},
     index::entry_for,
-    listings::{READS_AT_ONCE, is_unreadable},
+    listings::is_unreadable,
     lookup::Lookup,
     records::Records,
     status::{KeyStatus, Unfinished, holders_id},
 };
 use crate::{
     Refusal, RefusalCode,
-    record::{Response, State},
-    store::{Action, Listing, Purpose, Record, RecordId, Revision, StoreError, Stored},
+    record::Response,
+    store::{Action, Purpose, Record, RecordId, Revision, StoreError, Stored},
 };
 
 type Found = (RecordId, Stored);
 
 #[derive(Clone, Copy)]
-pub(super) struct Admin<'a>(pub &'a Records);
+pub(super) struct Admin<'a>(pub &'a Records, pub &'a Engine);
 
 fn in_progress() -> Refusal {
     Refusal::new(RefusalCode::InProgress)
@@ -40,7 +37,7 @@ pub(super) fn business_of(id: &RecordId, stored: &Stored) -> Option<RecordId> {
     }
 }
 
-impl<'a> Admin<'a> {
+impl Admin<'_> {
     async fn read(self, id: Option<RecordId>) -> Result<Option<Found>, StoreError> {
         let Some(id) = id else { return Ok(None) };
         Ok(self.0.get(&id).await?.filter(|it| !it.record.is_vacant()).map(|it| (id, it)))
@@ -87,18 +84,64 @@ impl<'a> Admin<'a> {
         }))
     }
 
-    /// Gives an unknown outcome its `result`, or frees the key if there is none.
-    pub async fn settle(self, lookup: &Lookup, result: Option<Response>) -> Result<bool, Refusal> {
-        let mut found = self.find(lookup).await?;
-        let Some((own @ (id, Stored { record, .. }), business)) = found.split_last() else {
-            return Ok(false);
+    /// Gives an unknown outcome its `result`, or frees the key if there is none. Gives the key of its
+    /// event, or `None` if nothing was changed.
+    pub async fn settle(
+        self,
+        lookup: &Lookup,
+        result: Option<Response>,
+    ) -> Result<Option<Uuid>, Refusal> {
+        let key = self.event_key(lookup, result.as_ref())?;
+        let token = key.as_u64_pair().0 ^ key.as_u64_pair().1;
+        let mut found = self.to_settle(lookup).await?;
+        found.retain(|(_, stored)| result.is_some() || stored.is_unknown());
+        let Some((authority, first)) = found.first() else {
+            return Ok(self.was_done(lookup, key, token).await?.then_some(key));
         };
-        if !decide::may_settle(&own.1, business.first().map(|it| &it.1), lookup.listed)
+        let operation = first.record.origin.as_ref().map(|it| it.operation.to_string());
+        if let Some((operation, result)) = operation.as_ref().zip(result.as_ref()) {
+            self.1.readers.check(operation, result)?;
+        }
+        let kind = if result.is_some() { EventKind::Resolve } else { EventKind::Release };
+        let event = Event { record: Some(authority.name()), operation, ..self.1.actor.event(kind) };
+        let about = Vec::from_iter(found.iter().map(|(id, _)| id.hash()));
+        let intent = Intent::write(self.1, key, event, &about).await?;
+
+        for (index, (id, stored)) in found.iter().enumerate() {
+            let (new, keep) = decide::settled(&stored.record, token, result.clone());
+            let swapped = self.swap(id, &stored.record, &new, keep).await;
+            // The authority decides who was first. A key's record that has moved on follows it.
+            if !swapped.inspect_err(|_| self.log(id, kind, "may have settled a key"))? && index == 0
+            {
+                let was_done = intent.withdraw().await?;
+                let is_running = self.0.get(id).await?.is_some_and(|now| now.is_live());
+                return if is_running && lookup.listed.is_none() {
+                    Err(in_progress())
+                } else {
+                    Ok(was_done.then_some(key))
+                };
+            }
+            // If this fails, the next one to read the old entry does it.
+            if let Some(entry) = entry_for(id, stored) {
+                let _ = self.0.refile(entry, id, Some(&Stored::new(new, keep))).await;
+            }
+        }
+        self.log(authority, kind, "settled a key");
+        intent.end(true, 0).await;
+        Ok(Some(key))
+    }
+
+    /// The records that settling this key changes, authority first. None if it may not be settled.
+    async fn to_settle(self, lookup: &Lookup) -> Result<Vec<Found>, Refusal> {
+        let mut found = self.find(lookup).await?;
+        let Some(((id, own), business)) = found.split_last() else { return Ok(found) };
+        if !decide::may_settle(own, business.first().map(|it| &it.1), lookup.listed)
             .map_err(Refusal::new)?
         {
-            return Ok(false);
+            return Ok(Vec::new());
         }
-        if record.business_key.is_some() && business_of(id, &own.1).is_none() {
+        let record = &own.record;
+        if record.business_key.is_some() && business_of(id, own).is_none() {
             return Err(Refusal::explained(
                 RefusalCode::KeyMissing,
                 "This record links to a business record that only its key can find. \
@@ -112,32 +155,43 @@ impl<'a> Admin<'a> {
         let follows =
             |key: &Found| business_of(&key.0, &key.1).is_some_and(|it| it.hash() == id.hash());
         let key = key.filter(|key| key.1.is_unknown() && follows(key));
-        let name = id.name();
         found.extend(key);
-        found.retain(|(_, stored)| result.is_some() || stored.is_unknown());
-        if found.is_empty() {
+        Ok(found)
+    }
+
+    /// The same for each click on one form, which then also writes the same revision.
+    fn event_key(self, lookup: &Lookup, result: Option<&Response>) -> Result<Uuid, Refusal> {
+        let Some(listed) = lookup.listed.filter(|_| self.1.actor.repeats) else {
+            return Ok(Uuid::new_v4());
+        };
+        let (hash, who) = (lookup.id(&self.0.prefix)?.hash(), self.1.actor.who.as_bytes());
+        let result = result.map(|it| {
+            format!("{} {:?} {:?}", it.status(), Vec::from_iter(it.headers()), it.body().ok())
+        });
+        Ok(self.0.own_key(&[&hash, &listed.to_bytes(), who, result.unwrap_or_default().as_bytes()]))
+    }
+
+    /// Whether an earlier click did it, perhaps without learning so.
+    async fn was_done(self, lookup: &Lookup, key: Uuid, token: u64) -> Result<bool, Refusal> {
+        if !self.1.actor.repeats {
             return Ok(false);
         }
-
-        for (index, (id, stored @ Stored { record: old, .. })) in found.iter().enumerate() {
-            let (new, keep) = decide::settled(old, new_token(SystemTime::now()), result.clone());
-            // The authority decides who was first. A key's record that has moved on follows it.
-            if !self.swap(id, old, &new, keep).await? && index == 0 {
-                let is_running = self.0.get(id).await?.is_some_and(|now| now.is_live());
-                return if is_running && lookup.listed.is_none() {
-                    Err(in_progress())
-                } else {
-                    Ok(false)
-                };
-            }
-            // If this fails, the next one to read the old entry does it.
-            if let Some(entry) = entry_for(id, stored) {
-                let _ = self.0.refile(entry, id, Some(&Stored::new(new, keep))).await;
-            }
+        let Some(event) = history::event(self.0, &self.0.own_id(key)?).await? else {
+            return Ok(false);
+        };
+        let (id, is_confirmed) = (lookup.id(&self.0.prefix)?, event.is_confirmed);
+        let has_landed = !is_confirmed
+            && self.0.get(&id).await?.is_some_and(|it| it.record.revision.token == token);
+        if has_landed {
+            self.log(&id, event.kind, "settled a key");
+            Intent::write(self.1, key, event, &[id.hash()]).await?.end(true, 0).await;
         }
-        let action = if result.is_some() { "resolve" } else { "release" };
-        tracing::info!(record = name, action, "settled a key");
-        Ok(true)
+        Ok(is_confirmed || has_landed)
+    }
+
+    fn log(self, id: &RecordId, kind: EventKind, what: &str) {
+        let action = format!("{kind:?}").to_lowercase();
+        tracing::info!(staff = self.1.actor.who.as_str(), action, record = ?id, "{what}");
     }
 
     async fn change(self, id: &RecordId, action: Action<'_>) -> Result<bool, StoreError> {
@@ -145,7 +199,7 @@ impl<'a> Admin<'a> {
     }
 
     /// A store may repeat a call, and then finds what the first one wrote.
-    async fn swap(
+    pub async fn swap(
         self,
         id: &RecordId,
         old: &Record,
@@ -171,6 +225,10 @@ impl<'a> Admin<'a> {
             };
             doomed.insert(0, (id, expected));
         }
+        let Some((first, _)) = doomed.first() else { return Ok(false) };
+        let event = Event { record: Some(first.name()), ..self.1.actor.event(EventKind::Forget) };
+        let about = Vec::from_iter(doomed.iter().map(|(id, _)| id.hash()));
+        let intent = Intent::write(self.1, Uuid::new_v4(), event, &about).await?;
         for (id, expected) in &doomed {
             let is_deleted = match self.change(id, Action::Delete(*expected)).await {
                 // Some stores cannot compare a revision without reading the whole record.
@@ -180,45 +238,13 @@ impl<'a> Admin<'a> {
                 deleted => deleted,
             };
             if !is_deleted? && self.0.get(id).await?.is_some() {
+                intent.withdraw().await?;
                 return Err(in_progress());
             }
-            tracing::info!(record = ?id, action = "forget", "settled a key");
+            self.log(id, EventKind::Forget, "settled a key");
         }
-        Ok(!doomed.is_empty())
-    }
-
-    pub async fn erase(self, listing: &'a Listing) -> Result<u64, Refusal> {
-        let erase = move |id| async move {
-            match self.erase_one(listing, id).await {
-                Err(error) if is_unreadable(&error) => Ok(Err(error)),
-                erased => Ok(Ok(erased?)),
-            }
-        };
-        // A record that cannot be read may be the caller's. It fails the call, after the rest.
-        let add = |(count, unreadable), erased| {
-            ready(Ok::<_, Refusal>(match erased {
-                Ok(is_erased) => (count + u64::from(is_erased), unreadable),
-                Err(error) => (count, Some(error)),
-            }))
-        };
-        let erased =
-            self.0.store.list(listing).err_into().map_ok(erase).try_buffer_unordered(READS_AT_ONCE);
-        let (count, unreadable) = erased.try_fold((0, None), add).await?;
-        tracing::info!(records = count, action = "erase", "erased a caller's responses");
-        unreadable.map_or(Ok(count), |error| Err(error.into()))
-    }
-
-    async fn erase_one(self, listing: &Listing, id: RecordId) -> Result<bool, StoreError> {
-        let Some((id, stored)) = self.read(Some(id)).await? else { return Ok(false) };
-        let old = &stored.record;
-        let marked = old.marks.caller.zip(old.checks.map(|checks| checks.fingerprint));
-        let Some(response) = old.response().filter(|_| listing.is_callers(marked)) else {
-            return Ok(false);
-        };
-        let mut new = old.clone();
-        new.state = State::Finished(Response::unavailable(response.status()));
-        new.revision.sequence = old.revision.sequence.saturating_add(1);
-        Ok(new.state != old.state && self.swap(&id, old, &new, stored.expires_in).await?)
+        intent.end(true, 0).await;
+        Ok(true)
     }
 }
 

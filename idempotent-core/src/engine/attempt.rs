@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use serde::{Serialize, de::DeserializeOwned};
+use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
     results,
     steps::{self, Stage},
 };
-use crate::{Disposition, Refusal, RefusalCode};
+use crate::{Disposition, Refusal, RefusalCode, telemetry::if_wanted};
 
 /// One run of the work for a key. Clones refer to the same attempt.
 #[derive(Clone)]
@@ -106,6 +107,7 @@ impl Attempt {
                 }
                 self.0.make_sure("step").await?;
                 visit.stage = Stage::Running;
+                let work = work.instrument(if_wanted(|| tracing::info_span!("step", step = name)));
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
                 self.keep_result(name, &value)?;

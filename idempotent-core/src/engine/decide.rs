@@ -139,7 +139,8 @@ pub(super) fn claim(
         started = old.origin.as_ref().map_or(started, |origin| origin.started);
     }
     record.business_key.clone_from(business_key);
-    record.marks = *marks;
+    (record.marks, record.recovers) = (*marks, policy.recovers);
+    record.note.clone_from(&identity.note);
     retain(&mut record, target, policy);
     record.origin = Some(origin(identity, target, &record, started));
     record
@@ -186,7 +187,7 @@ fn origin(identity: &Identity, target: &Target, record: &Record, started: u64) -
 
 /// `found`, as a held record. Its revision stays, so that its owner's late save still lands.
 pub(super) fn held(identity: &Identity, target: &Target, policy: &Policy, found: Record) -> Record {
-    let mut held = Record { hold: true, ..found };
+    let mut held = Record { hold: true, note: identity.note.clone(), ..found };
     retain(&mut held, target, policy);
     held.origin = held.origin.as_ref().map(|old| origin(identity, target, &held, old.started));
     held
@@ -361,6 +362,7 @@ pub(super) fn next(
         retain(&mut record, target, policy);
     }
     if matches!(record.state, State::Running | State::Unknown) || record.task.is_some() {
+        (record.note, record.recovers) = (claim.note.clone(), claim.recovers);
         record.origin = claim.origin.as_ref().map(|old| match record.hold == claim.hold {
             true => old.clone(),
             false => origin(identity, target, &record, old.started),
@@ -393,6 +395,10 @@ pub(super) fn may_settle(
     let standing = business.filter(|it| it.record.state != State::Released);
     let is_open = own.is_unknown() || own.record.task.is_some() && !own.is_live();
     match listed {
+        // A lookup by key showed the business record.
+        Some(listed) if standing.is_some_and(|it| it.record.revision == listed) => {
+            Ok(is_open && standing.is_some_and(Stored::is_unknown))
+        }
         Some(listed) => Ok(listed == own.record.revision && standing.is_none() && is_open),
         None if own.is_live() || business.is_some_and(Stored::is_live) => {
             Err(RefusalCode::InProgress)
@@ -414,6 +420,40 @@ pub(super) fn settled(old: &Record, token: u64, result: Option<Response>) -> (Re
     }
     let keep = if record.is_vacant() { VACANT_FOR } else { keep };
     (record, keep)
+}
+
+/// What an erasure does to one of its caller's records.
+pub(super) enum Erasing {
+    Nothing,
+    /// Its work has yet to end.
+    Leave,
+    Replace(Box<Record>),
+}
+
+/// Without the results of its steps, work can neither go on nor start again. So its key is finished.
+pub(super) fn on_erasure(found: &Stored, token: u64) -> Erasing {
+    let old = &*found.record;
+    let (revision, status) = match old.response() {
+        Some(response) if *response == Response::unavailable(response.status()) => {
+            return Erasing::Nothing;
+        }
+        Some(response) => (
+            Revision { sequence: old.revision.sequence.saturating_add(1), ..old.revision },
+            response.status(),
+        ),
+        None if found.is_live() || found.is_held() || old.task.is_some() => return Erasing::Leave,
+        None if old.finished_steps().next().is_none() && old.note.is_none() => {
+            return Erasing::Nothing;
+        }
+        None if old.finished_steps().next().is_none() => {
+            let revision = Revision { token, sequence: 0 };
+            return Erasing::Replace(Box::new(Record { revision, note: None, ..old.clone() }));
+        }
+        None => (Revision { token, sequence: 0 }, RefusalCode::ResponseUnavailable.status()),
+    };
+    Erasing::Replace(Box::new(
+        old.successor(revision, State::Finished(Response::unavailable(status))),
+    ))
 }
 
 /// A record that binds nobody, in the place of the claim with this token.

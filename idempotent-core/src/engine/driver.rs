@@ -286,12 +286,16 @@ impl<'a, W: Work> Driver<'a, W> {
         let Ok(worked) =
             timeout(limit.unwrap_or(Duration::MAX), self.attempt(&attempt, start)).await
         else {
+            count_run(&attempt, Ending::Vanished);
             attempt.0.note_error("it ran past `max_run`, and was cancelled");
             tenure.finish(attempt.0.fate(Ending::Vanished), None).await;
             return Err(Refusal::timed_out());
         };
         let (ending, answer) = match worked? {
-            (Finding::NotDone, ending) => (ending, Answer::Ran),
+            (Finding::NotDone, ending) => {
+                count_run(&attempt, ending);
+                (ending, Answer::Ran)
+            }
             (Finding::Done, ending) => (ending, Answer::Recovered),
             (Finding::Unknown, _) => {
                 attempt.uncount();
@@ -327,6 +331,19 @@ impl<'a, W: Work> Driver<'a, W> {
         }
         Ok((Finding::NotDone, self.work.run(attempt).await))
     }
+}
+
+fn count_run(attempt: &Attempt, ending: Ending) {
+    let result = match ending {
+        Ending::NeverRan => return,
+        Ending::Succeeded | Ending::Upgraded => "success",
+        Ending::Declined | Ending::Deferred => "4xx",
+        Ending::Failed | Ending::Errored | Ending::Interrupted | Ending::Vanished => "5xx",
+    };
+    telemetry::count_run(
+        attempt.0.identity.as_ref().map_or("no key", |it| it.key.id.operation()),
+        result,
+    );
 }
 
 fn refuse(code: RefusalCode) -> StoreError {

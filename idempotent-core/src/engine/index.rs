@@ -26,6 +26,9 @@ pub(super) const HOLDS: List = 1;
 pub(super) const KINDS: List = 2;
 /// One entry, from the end of the first sweep on, with the time of the next.
 pub(super) const SWEEP: List = 3;
+/// Events, due when they expire: by their time, and by their record.
+pub(super) const HISTORY: List = 4;
+pub(super) const HISTORIES: List = 5;
 
 /// How long an index that is not set up is left alone by work that can do without.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
@@ -68,7 +71,7 @@ impl Records {
         let indexed = self.call(&id, Action::Index(&op), purpose, None).await?.indexed;
         indexed.map(|it| *it).ok_or_else(|| {
             StoreError::refusing(Refusal::not_configured(
-                "this store has no index, and so cannot keep tasks: use Redis or PostgreSQL, \
+                "this store has no index, and so cannot keep tasks or list a history: use Redis or PostgreSQL, \
                  and forward `call` in a store that wraps one",
             ))
         })

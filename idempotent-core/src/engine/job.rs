@@ -18,6 +18,7 @@ use crate::{
     request::{
         Identity, Request,
         fingerprint::Fingerprint,
+        note::Note,
         value::{self, Digest},
     },
 };
@@ -29,6 +30,7 @@ pub struct Job {
     pub(super) lookup: Lookup,
     fingerprint: Result<Fingerprint, Refusal>,
     business_key: Result<Option<Digest>, Refusal>,
+    note: Option<Note>,
     pub(super) policy: Policy,
     pub(super) reserves_connection: bool,
 }
@@ -40,6 +42,7 @@ impl Job {
             lookup: Lookup::new(operation, key),
             fingerprint: Fingerprint::of_value(&()),
             business_key: Ok(None),
+            note: None,
             policy: Policy::DEFAULT,
             reserves_connection: false,
         }
@@ -60,6 +63,13 @@ impl Job {
     /// A natural key that catches the same work under a new message id. Default: none.
     pub fn business_key(mut self, value: impl Serialize) -> Self {
         self.business_key = value::business_key_of(&value);
+        self
+    }
+
+    /// What a person sees beside the key while it is unfinished, such as an invoice and its amount.
+    /// At most 512 bytes of its JSON are kept. Default: none.
+    pub fn note(mut self, value: impl Serialize) -> Self {
+        self.note = Some(Note::of(&value));
         self
     }
 
@@ -121,9 +131,9 @@ impl Job {
     }
 
     pub(super) fn identify(&self, prefix: &str) -> Result<Identity, Refusal> {
-        let Self { lookup, fingerprint, business_key, .. } = self.clone();
+        let Self { lookup, fingerprint, business_key, note, .. } = self.clone();
         let request = Request::new(lookup.operation, lookup.caller?, lookup.key?, fingerprint?);
-        let request = Request { business_key: business_key?, ..request };
+        let request = Request { business_key: business_key?, note, ..request };
         Ok(request.identify(prefix))
     }
 }

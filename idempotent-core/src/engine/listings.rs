@@ -39,12 +39,12 @@ pub(super) fn is_unreadable(error: &StoreError) -> bool {
 
 /// Reads each item, a few at a time. No read is under way between entries, since it would keep its
 /// connection from the consumer.
-fn read_each<'a, T: Send + 'a, F>(
+pub(super) fn read_each<'a, T: Send + 'a, U: Send + 'a, F>(
     items: impl Stream<Item = Result<T, StoreError>> + Send + 'a,
     read: impl Fn(T) -> F + Send + 'a,
-) -> Listed<'a>
+) -> BoxStream<'a, Result<U, StoreError>>
 where
-    F: Future<Output = Result<Option<Unfinished>, StoreError>> + Send + 'a,
+    F: Future<Output = Result<Option<U>, StoreError>> + Send + 'a,
 {
     let groups = items.try_chunks(READS_AT_ONCE).map_err(|error| error.1);
     let read =
@@ -87,7 +87,7 @@ pub(super) fn watched(engine: &Engine) -> Listed<'_> {
     choose.try_flatten_stream().boxed()
 }
 
-pub(super) fn of_list(records: &Records, from: Entry) -> Listed<'_> {
+fn of_list(records: &Records, from: Entry) -> Listed<'_> {
     read_each(records.entries(from), move |(entry, _)| look_at(records, entry))
 }
 
@@ -126,7 +126,7 @@ pub(super) async fn look_at(
     describe(records, &id, read).await
 }
 
-async fn describe(
+pub(super) async fn describe(
     records: &Records,
     id: &RecordId,
     read: Result<Option<Stored>, StoreError>,

@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::{
     Refusal, RefusalCode,
     request::{
+        id::Hash,
         key::Key,
         value::{Caller, Digest, business_key_of},
     },
@@ -25,6 +26,7 @@ pub struct Lookup {
     pub(super) caller: Result<Caller, Refusal>,
     business_key: Option<Result<Option<Digest>, Refusal>>,
     name: Option<String>,
+    hash: Option<Hash>,
     /// If set, it settles only the outcome that had this revision when it was listed.
     pub(super) listed: Option<Revision>,
 }
@@ -38,7 +40,7 @@ impl Lookup {
     pub fn new(operation: impl Into<String>, key: impl Serialize) -> Self {
         let key = key_of(key);
         let (operation, caller) = (operation.into().into(), Ok(Caller::default()));
-        Self { operation, key, caller, business_key: None, name: None, listed: None }
+        Self { operation, key, caller, business_key: None, name: None, hash: None, listed: None }
     }
 
     /// The business key `value` of `operation`. Its record outlives those of the keys that it
@@ -59,7 +61,27 @@ impl Lookup {
         self
     }
 
+    /// The lookup of the entry that gave this mark.
+    #[doc(hidden)]
+    pub fn from_mark(mark: &str) -> Option<Self> {
+        let (revision, hash) =
+            mark.split_once('@').filter(|it| (it.0.len(), it.1.len()) == (24, 32))?;
+        let [revision, hash] = [revision, hash].map(|hex| u128::from_str_radix(hex, 16).ok());
+        let listed = Some(Revision { token: (revision? >> 32) as u64, sequence: revision? as u32 });
+        Some(Self { hash: Some(hash?.to_be_bytes()), listed, ..Self::new("", "unused") })
+    }
+
+    /// This lookup, for only the outcome that `listed` is for.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn fenced_by(self, listed: &Self) -> Self {
+        Self { listed: listed.listed, ..self }
+    }
+
     pub(super) fn id(&self, prefix: &str) -> Result<RecordId, Refusal> {
+        if let Some(hash) = self.hash {
+            return Ok(RecordId::from_hash(prefix, hash));
+        }
         if let Some(name) = &self.name {
             let detail = "This is not the name of one of this service's records.";
             let id = RecordId::from_name(prefix, name.trim());

@@ -6,13 +6,19 @@ mod claim;
 #[cfg(feature = "postgres")]
 pub(crate) mod commit;
 mod decide;
+pub(crate) mod desk;
 pub(crate) mod driver;
+pub(crate) mod erasure;
+#[cfg(feature = "metrics")]
+mod gauges;
+pub(crate) mod history;
 mod index;
 pub(crate) mod job;
 mod keeper;
 mod lease;
 mod listings;
 pub(crate) mod lookup;
+mod own;
 mod records;
 mod results;
 pub(crate) mod status;
@@ -26,16 +32,20 @@ use std::{fmt, future::ready, sync::Arc, time::Duration};
 
 use futures::{Stream, TryStreamExt};
 use serde::{Serialize, de::DeserializeOwned};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use self::{
     admin::Admin,
     attempt::Attempt,
     driver::{Answer, Driver, Work},
+    erasure::Erasure,
+    history::{Actor, Event},
     job::{Closure, Job, Outcome},
     keeper::Keeper,
     lookup::Lookup,
     records::Records,
+    results::Readers,
     status::{KeyStatus, Unfinished},
     tasks::Board,
     waiting::Rooms,
@@ -44,7 +54,7 @@ use crate::{
     Refusal,
     policy::{MAX_TIME, Policy},
     record::Response,
-    request::{Identity, Request, value::Caller},
+    request::{Identity, Request},
     store::{Listing, Store, Terms, Wanted, address::AddressError, connect},
     telemetry::Trace,
 };
@@ -63,6 +73,9 @@ pub struct Engine {
     rooms: Arc<Rooms>,
     unfinished: Arc<Listing>,
     board: Arc<Board>,
+    readers: Arc<Readers>,
+    actor: Arc<Actor>,
+    gauges: Option<Arc<AbortOnDropHandle<()>>>,
 }
 
 impl Engine {
@@ -91,14 +104,18 @@ impl Engine {
             keyring: None,
         });
         let unfinished = Arc::new(records.listing(Wanted::Unfinished));
-        let (keeper, rooms, board) = Default::default();
-        Self { records, keeper, rooms, unfinished, board }
+        let (keeper, rooms, board, readers, actor, gauges) = Default::default();
+        Self { records, keeper, rooms, unfinished, board, readers, actor, gauges }.with(|_| {})
     }
 
     fn with(mut self, change: impl FnOnce(&mut Records)) -> Self {
         change(Arc::make_mut(&mut self.records));
-        self.board = Arc::default();
+        (self.board, self.gauges) = Default::default();
         self.unfinished = Arc::new(self.records.listing(Wanted::Unfinished));
+        #[cfg(feature = "metrics")]
+        {
+            self.gauges = gauges::start(self.clone());
+        }
         self
     }
 
@@ -145,6 +162,7 @@ impl Engine {
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<T, E>>,
     {
+        self.readers.learn::<T>(job.operation());
         let (trace, mut task) = (Trace::start(), Closure::new(&job, work));
         let answer = match job.identify(&self.records.prefix) {
             Ok(identity) => {
@@ -190,7 +208,7 @@ impl Engine {
     }
 
     fn admin(&self) -> Admin<'_> {
-        Admin(&self.records)
+        Admin(&self.records, self)
     }
 
     /// Looks a key up. `None` if it was never used, was freed, or has expired.
@@ -263,7 +281,8 @@ impl Engine {
     /// Returns false, and changes nothing, if the key is in any other settled state.
     ///
     /// # Errors
-    /// `in-progress` while an attempt runs; otherwise if the lookup is invalid or the store fails.
+    /// `in-progress` while an attempt runs. `not-configured` if this engine knows the work's type, and
+    /// `result` is not one. Otherwise if the lookup is invalid or the store fails.
     pub async fn resolve(&self, lookup: &Lookup, result: impl Serialize) -> Result<bool, Refusal> {
         let response = results::response(results::write(&result)?);
         self.resolve_with(lookup, response).await
@@ -276,7 +295,7 @@ impl Engine {
     /// # Errors
     /// `in-progress` while an attempt runs; otherwise if the lookup is invalid or the store fails.
     pub async fn release(&self, lookup: &Lookup) -> Result<bool, Refusal> {
-        self.admin().settle(lookup, None).await
+        Ok(self.admin().settle(lookup, None).await?.is_some())
     }
 
     /// Deletes a key's record, and its business key's, so that the next request runs. It also
@@ -289,18 +308,39 @@ impl Engine {
         self.admin().forget(lookup).await
     }
 
-    /// Removes the results of one caller's finished records, and returns how many. Their keys stay
-    /// protected: a repeat gets `response-unavailable`. It walks the whole store.
+    /// Removes one caller's stored results, and those of the steps of work that was given up. Their
+    /// keys stay protected: a repeat gets `response-unavailable`. It walks the whole store.
+    ///
+    /// `caller` is the value that the work's `caller` gives. `7` and `"7"` differ.
+    ///
+    /// # Errors
+    /// If the caller is empty, or the store fails before anything is erased. A later failure is in
+    /// the [`Erasure`], with how far it got.
+    pub async fn erase(&self, caller: impl Serialize) -> Result<Erasure, Refusal> {
+        erasure::erase(self, caller).await
+    }
+
+    /// As [`erase`](Self::erase), and gives only the count. It does not tell of work that is left.
     ///
     /// # Errors
     /// If the caller is empty, the store fails or cannot list, or a record that may be the caller's
     /// is unreadable. Calling it again is safe.
     pub async fn erase_caller(&self, caller: impl Serialize) -> Result<u64, Refusal> {
-        let caller = Caller::from_value(&caller)?.name().to_owned();
-        if caller.is_empty() {
-            return Err(Refusal::not_configured("`erase_caller` needs a caller, and `()` is none"));
-        }
-        self.admin().erase(&self.records.listing(Wanted::Callers(caller))).await
+        let Erasure { erased, failure, .. } = self.erase(caller).await?;
+        failure.map_or(Ok(erased), Err)
+    }
+
+    /// A clone whose `resolve`, `release`, `forget` and erasures are in the history under this name
+    /// and reason. At most 500 bytes of each are kept.
+    #[must_use]
+    pub fn acting_as(&self, who: &str, why: &str) -> Self {
+        Self { actor: Arc::new(Actor::new(who, why)), ..self.clone() }
+    }
+
+    /// What was resolved, released, forgotten or erased in the last 30 days, the newest first. A store
+    /// that has no index gives `not-configured`.
+    pub fn history(&self) -> impl Stream<Item = Result<Event, Refusal>> + Send + '_ {
+        history::until(&self.records, u64::MAX).err_into()
     }
 }
 
@@ -325,7 +365,11 @@ impl Engine {
     /// Runs the keeper on the current runtime, for tests in virtual time.
     #[must_use]
     pub fn keep_on_this_runtime(self) -> Self {
-        Self { keeper: Arc::new(Keeper::on(tokio::runtime::Handle::current())), ..self }
+        Self {
+            keeper: Arc::new(Keeper::on(tokio::runtime::Handle::current())),
+            gauges: None,
+            ..self
+        }
     }
 
     /// Lets a job start later, and returns what makes a drain wait for it. Once a drain has begun,
@@ -338,7 +382,7 @@ impl Engine {
     }
 
     pub async fn resolve_with(&self, lookup: &Lookup, response: Response) -> Result<bool, Refusal> {
-        self.admin().settle(lookup, Some(response)).await
+        Ok(self.admin().settle(lookup, Some(response)).await?.is_some())
     }
 
     #[cfg(feature = "postgres")]

@@ -125,7 +125,7 @@ impl Records {
         let Some(sealed) = &found.record.sealed else { return Ok(()) };
         #[cfg(feature = "encryption")]
         if let Some(record) = self.keyring.as_ref().and_then(|keyring| keyring.open(id, sealed)) {
-            *found.record = record;
+            *found.record = Record { retention: found.record.retention, ..record };
             return Ok(());
         }
         let fix = "the record is encrypted with a key that this server lacks, or was changed: \

@@ -1,7 +1,13 @@
 //! The results of steps and jobs as JSON, so that a retry gets exactly what the first run gave.
 
-use std::{any::type_name, mem::discriminant};
+use std::{
+    any::type_name,
+    collections::{BTreeMap, HashMap},
+    mem::discriminant,
+};
 
+use compact_str::CompactString;
+use parking_lot::RwLock;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -98,4 +104,43 @@ pub(super) fn of_work<T: Serialize + DeserializeOwned>(value: &T) -> Response {
         tracing::error!(?refusal, "the work is done, but its result cannot be stored");
         Response::unavailable(200)
     })
+}
+
+/// Whether some JSON is a value of one type.
+type Reader = fn(&[u8]) -> bool;
+
+/// The types of the results of the jobs and tasks that this server knows, by operation.
+#[derive(Default)]
+pub(super) struct Readers(RwLock<HashMap<CompactString, BTreeMap<&'static str, Reader>>>);
+
+impl Readers {
+    /// A service may make up its operations' names, so there is an end.
+    const MOST: usize = 1024;
+
+    pub fn learn<T: DeserializeOwned>(&self, operation: &str) {
+        let is_new = |all: &HashMap<_, BTreeMap<_, _>>| match all.get(operation) {
+            Some(known) => !known.contains_key(type_name::<T>()),
+            None => all.len() < Self::MOST,
+        };
+        if is_new(&self.0.read()) {
+            let reader: Reader = |json| serde_json::from_slice::<T>(json).is_ok();
+            self.0.write().entry(operation.into()).or_default().insert(type_name::<T>(), reader);
+        }
+    }
+
+    pub fn knows(&self, operation: &str) -> bool {
+        self.0.read().contains_key(operation)
+    }
+
+    /// Fails for a result that repeats could not read.
+    pub fn check(&self, operation: &str, result: &Response) -> Result<(), Refusal> {
+        let known = self.0.read().get(operation).cloned().unwrap_or_default();
+        let json = result.body().cloned().unwrap_or_default();
+        match known.keys().next().filter(|_| !known.values().any(|reads| reads(&json))) {
+            Some(kind) => {
+                Err(Refusal::not_configured(format!("the result must be a `{kind}` as JSON")))
+            }
+            None => Ok(()),
+        }
+    }
 }

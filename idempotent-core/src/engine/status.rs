@@ -110,6 +110,10 @@ pub struct Unfinished {
     last_error: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "optional_time")]
     next_try_at: Option<SystemTime>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<Value>,
+    #[serde(skip)]
+    recovers: bool,
     #[serde(skip)]
     is_task: bool,
     #[serde(skip)]
@@ -155,6 +159,11 @@ impl Unfinished {
             expires_at: status.expires_at,
             last_error: record.task.as_ref().map(|it| it.error.clone()).filter(|it| !it.is_empty()),
             next_try_at: status.expires_at.checked_sub(record.retention).filter(|_| is_waiting),
+            note: record
+                .note
+                .as_ref()
+                .and_then(|note| super::results::read(note.0.as_bytes()).ok()),
+            recovers: record.recovers,
             is_task: record.task.is_some(),
             due_in: stored.due_in(),
             id: id.clone(),
@@ -202,6 +211,23 @@ impl Unfinished {
     /// or it is a task that is parked. In `held()`, also a task that no server takes.
     pub fn is_held(&self) -> bool {
         self.held
+    }
+
+    /// What the work gave as its `note`.
+    pub fn note(&self) -> Option<&Value> {
+        self.note.as_ref()
+    }
+
+    /// Whether a retry asks the route's `recover` function. False for a record of an older release.
+    pub fn recovers(&self) -> bool {
+        self.recovers
+    }
+
+    /// Names this record in this state, for [`Lookup::from_mark`]. It is hex digits and an `@`.
+    #[doc(hidden)]
+    pub fn mark(&self) -> String {
+        let Revision { token, sequence } = self.revision;
+        format!("{token:016x}{sequence:08x}@{:032x}", u128::from_be_bytes(self.id.hash()))
     }
 
     /// Whether it is a task.

@@ -11,7 +11,10 @@ use super::{
     state::{FIRST_OF_ATTEMPT, Record, Revision, State, Step},
 };
 use crate::{
-    request::id::{Checks, Marks},
+    request::{
+        id::{Checks, Marks},
+        note::Note,
+    },
     wire::{Reader, put_bytes, put_number},
 };
 
@@ -45,6 +48,8 @@ const CREDENTIALS_MARK: u8 = 12;
 const PARAMETERS_MARK: u8 = 13;
 const ORIGIN: u8 = FIRST_OF_ATTEMPT;
 const SETTLED_FOR: u8 = 0x41;
+const NOTE: u8 = 0x42;
+const RECOVERS: u8 = 0x43;
 /// A reader keeps the unknown fields below this tag, and refuses the record for any other.
 const FIRST_CRITICAL: u8 = 0x80;
 /// A release that knows no tasks must neither run nor free one.
@@ -125,6 +130,8 @@ impl Record {
             put_written(out, ORIGIN, |out| origin.write(out));
         }
         self.settled_for.inspect(|&time| put_field(out, SETTLED_FOR, &[&millis(time)]));
+        self.note.as_ref().inspect(|note| put_field(out, NOTE, &[note.0.as_bytes()]));
+        self.recovers.then(|| put_field(out, RECOVERS, &[]));
         self.task.as_ref().inspect(|task| put_written(out, TASK, |out| task.write(out)));
         for (tag, field) in &self.later {
             put_field(out, *tag, &[field]);
@@ -314,6 +321,8 @@ fn decode(mut bytes: Bytes) -> Option<Record> {
             ORIGIN if let Some(origin) = Origin::read(field.clone()) => {
                 record.origin = Some(origin);
             }
+            NOTE if let Ok(json) = str::from_utf8(field.0) => record.note = Some(Note(json.into())),
+            RECOVERS if field.0.is_empty() => record.recovers = true,
             TASK => record.task = Some(Box::new(Assignment::read(field, &bytes)?)),
             _ if tag > FIRST_CRITICAL => return None,
             _ => record.later.push((tag, bytes.slice_ref(field.0))),

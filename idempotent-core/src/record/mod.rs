@@ -14,7 +14,7 @@ pub(crate) use self::{
     assignment::Assignment,
     codec::{Glimpse, HEAD_BYTES},
     origin::{Holder, Origin},
-    state::{State, Step},
+    state::{OWN_RETENTION, State, Step},
 };
 pub use self::{
     response::Response,

@@ -7,11 +7,15 @@ use bytes::Bytes;
 use super::{assignment::Assignment, origin::Origin, response::Response};
 use crate::request::{
     id::{Checks, Marks},
+    note::Note,
     value::Digest,
 };
 
 /// Stored fields from this tag on are about one attempt, and end with it.
 pub(super) const FIRST_OF_ATTEMPT: u8 = 0x40;
+
+/// Marks a finished record that is the library's own, and so no caller's, where it is encrypted.
+pub(crate) const OWN_RETENTION: Duration = Duration::from_millis(1);
 
 /// Identifies one write: the token of the attempt that made it, and its place among that
 /// attempt's writes.
@@ -85,6 +89,10 @@ pub struct Record {
     pub(crate) settled_for: Option<Duration>,
     /// Kept only while the work is running or its outcome is unknown.
     pub(crate) origin: Option<Origin>,
+    /// Kept for as long as the origin.
+    pub(crate) note: Option<Note>,
+    /// Whether its route asks `recover` about an unknown outcome.
+    pub(crate) recovers: bool,
     /// On a task that has not ended.
     pub(crate) task: Option<Box<Assignment>>,
     /// The fields of later releases, by tag.
@@ -110,6 +118,8 @@ impl Record {
             marks: Marks::default(),
             settled_for: None,
             origin: None,
+            note: None,
+            recovers: false,
             task: None,
             later: Vec::new(),
             sealed: None,
@@ -159,7 +169,11 @@ impl Record {
     /// Whether encryption has anything to hide in it.
     pub(crate) fn has_secrets(&self) -> bool {
         let has_holder = self.origin.as_ref().is_some_and(|it| it.holder.is_some());
-        self.response().is_some() || !self.steps.is_empty() || has_holder || self.task.is_some()
+        self.response().is_some()
+            || !self.steps.is_empty()
+            || has_holder
+            || self.task.is_some()
+            || self.note.is_some()
     }
 
     /// The steps that have a result, in order.

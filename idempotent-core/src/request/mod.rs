@@ -4,6 +4,7 @@ pub(crate) mod fingerprint;
 mod guid;
 pub(crate) mod id;
 pub(crate) mod key;
+pub(crate) mod note;
 pub(crate) mod value;
 
 use compact_str::CompactString;
@@ -12,6 +13,7 @@ use self::{
     fingerprint::Fingerprint,
     id::{Checks, Marks, RecordId, caller_mark},
     key::Key,
+    note::Note,
     value::{Caller, Digest},
 };
 
@@ -35,6 +37,8 @@ pub struct Request {
     pub business_key: Option<Digest>,
     /// A short hash of the handler, where another might share its operation.
     pub handler: Option<[u8; 6]>,
+    /// What a person sees beside the key.
+    pub note: Option<Note>,
 }
 
 /// A request, reduced to hashes. It is all that a request keeps while it waits or runs.
@@ -43,6 +47,7 @@ pub struct Identity {
     pub(crate) key: Target,
     /// If there is one, it is the authority: claimed second, and finished first.
     pub(crate) business: Option<Box<Target>>,
+    pub(crate) note: Option<Note>,
 }
 
 /// A record that a request needs, and what the request must match there.
@@ -63,7 +68,7 @@ impl Request {
         key: Key,
         fingerprint: Fingerprint,
     ) -> Self {
-        let (login, credentials, parameters, business_key, handler) = Default::default();
+        let (login, credentials, parameters, business_key, handler, note) = Default::default();
         Self {
             operation,
             caller,
@@ -74,6 +79,7 @@ impl Request {
             parameters,
             business_key,
             handler,
+            note,
         }
     }
 
@@ -98,7 +104,7 @@ impl Request {
         let id = RecordId::new(prefix, operation, caller, key);
         let business = business_key.map(|it| Box::new(target(id.business(&it), None)));
         let link = business_key.map(|it| Box::new(id.mask(&it)));
-        Identity { key: target(id, link), business }
+        Identity { key: target(id, link), business, note: self.note }
     }
 }
 

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{error::StoreError, within};
 use crate::{
     Refusal,
-    record::{Glimpse, HEAD_BYTES},
+    record::{Glimpse, HEAD_BYTES, OWN_RETENTION},
     request::id::{Hash, RecordId, caller_mark},
 };
 
@@ -26,8 +26,8 @@ pub struct Listing {
 pub(crate) enum Wanted {
     /// Released ones too, since a task that waits is one.
     Unfinished,
-    /// The finished records of this caller.
-    Callers(String),
+    /// The records of these callers, in any state.
+    Callers(Vec<String>),
 }
 
 impl Listing {
@@ -53,15 +53,17 @@ impl Listing {
     pub(crate) fn wants(&self, head: &[u8]) -> bool {
         Glimpse::of(head).is_some_and(|it| match &self.wanted {
             Wanted::Unfinished => !it.is_finished(),
-            Wanted::Callers(_) => {
-                it.is_finished() && (it.is_sealed || self.is_callers(it.caller_mark))
+            Wanted::Callers(_) if it.is_sealed => {
+                !it.is_finished() || it.retention != Some(OWN_RETENTION)
             }
+            Wanted::Callers(_) => self.caller_of(it.caller_mark).is_some(),
         })
     }
 
-    pub(crate) fn is_callers(&self, marked: Option<([u8; 6], [u8; 16])>) -> bool {
-        let Wanted::Callers(caller) = &self.wanted else { return false };
-        marked.is_some_and(|(mark, salt)| mark == caller_mark(self.prefix(), caller, &salt))
+    /// Which of the wanted callers has this mark.
+    pub(crate) fn caller_of(&self, marked: Option<([u8; 6], [u8; 16])>) -> Option<usize> {
+        let (Wanted::Callers(callers), (mark, salt)) = (&self.wanted, marked?) else { return None };
+        callers.iter().position(|caller| mark == caller_mark(self.prefix(), caller, &salt))
     }
 
     /// Reads page after page, until one gives no cursor for the next.

@@ -26,7 +26,7 @@ const STOPPED: &str = "its server stopped, or lost the store, during the attempt
 pub fn waiting(identity: &Identity, policy: &Policy, bid: Bid, input: Bytes) -> Stored {
     let (target, revision) = (&identity.key, Revision { token: bid.token, sequence: 0 });
     let mut record = Record::new(revision, Some(target.checks), State::Released);
-    (record.attempt, record.marks) = (0, target.marks);
+    (record.attempt, record.marks, record.note) = (0, target.marks, identity.note.clone());
     record.task = Some(Box::new(Assignment::new(bid.token, 0, input)));
     retain(&mut record, target, policy);
     record.origin = Some(origin(identity, target, &record, bid.unix_millis));

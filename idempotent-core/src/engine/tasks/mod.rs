@@ -95,6 +95,7 @@ impl Engine {
             }))
         });
         let job = Job::new(name, "unused").ttl(DAY);
+        self.readers.learn::<O>(job.operation());
         let (engine, list) = (self.clone(), list_of(job.operation()));
         let (concurrency, room) = (DEFAULT_CONCURRENCY, Arc::new(Semaphore::new(0)));
         let (running, announced_at) = Default::default();
@@ -164,6 +165,13 @@ impl<I, O> Task<I, O> {
     #[must_use]
     pub fn caller(&self, caller: impl Serialize) -> Self {
         Self { job: self.job.clone().caller(caller), ..self.clone() }
+    }
+
+    /// The same task, with what a person sees beside what it submits, such as an order's number. At
+    /// most 512 bytes of its JSON are kept. Default: none.
+    #[must_use]
+    pub fn note(&self, value: impl Serialize) -> Self {
+        Self { job: self.job.clone().note(value), ..self.clone() }
     }
 }
 

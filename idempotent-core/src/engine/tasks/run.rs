@@ -199,7 +199,7 @@ impl Kind {
 fn identity_of(found_as: &RecordId, Stored { record, .. }: &Stored) -> Option<Identity> {
     let (id, checks) = (holders_id(found_as, record)?, record.checks?);
     let key = Target { id, checks, marks: record.marks, business_key: None };
-    Some(Identity { key, business: None })
+    Some(Identity { key, business: None, note: record.note.clone() })
 }
 
 /// A task's work, as the driver takes it.

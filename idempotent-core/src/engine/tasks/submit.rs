@@ -20,7 +20,8 @@ use crate::{
     },
     policy::MAX_TIME,
     request::Identity,
-    store::{Action, Purpose, StoreError, Stored},
+    store::{Action, Purpose, RecordId, StoreError, Stored},
+    telemetry::if_wanted,
 };
 
 const MAX_INPUT_BYTES: usize = 256 << 10;
@@ -43,8 +44,7 @@ where
     /// back from its JSON. After `store-unavailable` the task may still run: submit it again.
     pub async fn submit(&self, key: impl Serialize, input: &I) -> Result<(), Refusal> {
         let (identity, waiting) = self.first_record(key, input)?;
-        let span =
-            tracing::info_span!("submit", task = self.job.operation(), record = ?identity.key.id);
+        let span = self.span_for(&identity.key.id);
         self.kind.submit(identity, waiting).instrument(span).await
     }
 
@@ -66,7 +66,8 @@ where
         self.kind.announce().await?;
         let open = transaction.for_task(records, &engine.board.bell).await?;
         let sealed = records.seal(id, &waiting.record)?;
-        match open.submit(id, sealed.as_ref().unwrap_or(&waiting.record), entry).await? {
+        let submitted = open.submit(id, sealed.as_ref().unwrap_or(&waiting.record), entry);
+        match submitted.instrument(self.span_for(id)).await? {
             Some(mut found) => {
                 records.open(id, &mut found)?;
                 decide::task::on_repeat(&target, &found.record).map_err(Refusal::new)?;
@@ -101,6 +102,14 @@ where
             sleep_until(deadline.min(Instant::now() + pause)).await;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
+    }
+
+    /// It is inside the span of the request, and has the record that the task's own spans have.
+    fn span_for(&self, id: &RecordId) -> Span {
+        let span =
+            if_wanted(|| tracing::info_span!("submit", operation = id.operation(), record = ?id));
+        tracing::debug!(parent: &span, "submitting a task");
+        span
     }
 
     fn job_for(&self, key: impl Serialize) -> Job {

@@ -107,7 +107,8 @@ impl Key {
         }
     }
 
-    pub(crate) fn as_str(&self) -> &str {
+    /// Its text, with a GUID in lower case and hyphenated.
+    pub fn as_str(&self) -> &str {
         match &self.0 {
             Form::Guid(text) => text,
             Form::Text(text) => text,

@@ -190,11 +190,11 @@ impl Store for PostgresStore {
         listing.pages(Slice::FIRST, move |slice| async move {
             let ([from, before], start) = (slice.bounds(listing.prefix()), Instant::now());
             let (prefix, head) = (listing.prefix().to_owned(), listing.head_bytes() as i32);
-            let is_finished = listing.wanted != Wanted::Unfinished;
+            let takes_finished = listing.wanted != Wanted::Unfinished;
             let query = move || {
                 // A plan that was kept would suit only one width of slice.
                 let query = sqlx::query(sql::LIST).persistent(false).bind(&from).bind(&before);
-                query.bind(&prefix).bind(head).bind(is_finished)
+                query.bind(&prefix).bind(head).bind(takes_finished)
             };
             let limit = listing.limit.saturating_mul(5);
             let rows = self.0.queues.query(Lane::NewWork, limit, query).await?;

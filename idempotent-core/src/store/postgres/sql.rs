@@ -175,11 +175,11 @@ pub(super) const PURGE: &str = concat!(
      RETURNING true) SELECT count(*) FROM purged"
 );
 
-/// The start of each record in a slice of names that is finished, or is not. A longer name is a
+/// The start of each record in a slice of names, perhaps without finished ones. A longer name is a
 /// lease row's, or has another prefix.
 pub(super) const LIST: &str = "SELECT name, substring(record FOR $4) FROM idempotent_records
     WHERE name >= $1 AND name < $2 AND octet_length(name) = octet_length($3::text) + 23
-    AND (substring(record FROM 14 FOR 1) = '\\x03') = $5";
+    AND ($5 OR substring(record FROM 14 FOR 1) <> '\\x03')";
 
 pub(super) type Query = sqlx::query::Query<'static, Postgres, PgArguments>;
 
