@@ -37,7 +37,7 @@ async fn open_ticket() -> impl Responder {
 #[post("/api/refunds")]
 #[idempotent(on_unknown = "hold")]
 async fn refund() -> impl Responder {
-    HttpResponse::BadGateway()
+    HttpResponse::BadGateway().finish()
 }
 
 #[derive(OpenApi)]

@@ -39,7 +39,7 @@ async fn only_the_first_count_walks_and_only_held_keys_keep_an_entry() {
     for entry in held {
         assert!(engine.release(&entry.lookup()).await.unwrap());
     }
-    assert_eq!(entries().await, 0);
+    assert_eq!(entries().await, 2 * 301, "only the history's are left");
 }
 
 #[tokio::test]

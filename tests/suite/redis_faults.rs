@@ -194,6 +194,8 @@ pub async fn garbled_records_are_refused(redis: &Redis) {
         server.keyed("/orders", "k").await.is("500 record-unreadable");
         assert_eq!((redis.query(&["DUMP", &name]).await, server.runs.count()), (damaged, runs));
         assert!(idempotency.forget(&Lookup::new("POST /orders", "k")).await.unwrap());
+        assert!(!redis.keys().await.contains(&name));
+        redis.run("FLUSHALL").await;
     }
 }
 

@@ -171,7 +171,7 @@ impl Admin<'_> {
         Ok(self.0.own_key(&[&hash, &listed.to_bytes(), who, result.unwrap_or_default().as_bytes()]))
     }
 
-    /// Whether an earlier click did it, perhaps without learning so.
+    /// Whether an earlier click did it, perhaps without learning so, and it is not stuck again.
     async fn was_done(self, lookup: &Lookup, key: Uuid, token: u64) -> Result<bool, Refusal> {
         if !self.1.actor.repeats {
             return Ok(false);
@@ -180,18 +180,19 @@ impl Admin<'_> {
             return Ok(false);
         };
         let (id, is_confirmed) = (lookup.id(&self.0.prefix)?, event.is_confirmed);
-        let has_landed = !is_confirmed
-            && self.0.get(&id).await?.is_some_and(|it| it.record.revision.token == token);
+        let now = self.0.get(&id).await?;
+        let has_landed =
+            !is_confirmed && now.as_ref().is_some_and(|it| it.record.revision.token == token);
         if has_landed {
             self.log(&id, event.kind, "settled a key");
             Intent::write(self.1, key, event, &[id.hash()]).await?.end(true, 0).await;
         }
-        Ok(is_confirmed || has_landed)
+        Ok(has_landed || is_confirmed && !now.is_some_and(|it| it.is_unknown()))
     }
 
     fn log(self, id: &RecordId, kind: EventKind, what: &str) {
         let action = format!("{kind:?}").to_lowercase();
-        tracing::info!(staff = self.1.actor.who.as_str(), action, record = ?id, "{what}");
+        tracing::info!(record = id.name(), action, staff = self.1.actor.who.as_str(), "{what}");
     }
 
     async fn change(self, id: &RecordId, action: Action<'_>) -> Result<bool, StoreError> {

@@ -74,7 +74,7 @@ async fn a_second_click_gets_the_first_ones_page_and_no_address_makes_a_banner()
             assert!(reply.is("200").text().contains(&format!("status\">{banner}")));
         }
         if action == "release" {
-            let done = dashboard.post(PATH).body(FORM, &form).send().await;
+            let done = dashboard.post(PATH).body(FORM, &form).send().await.is("303");
             fail(&service, "/hold/7", action).await;
             assert!(
                 !open(&dashboard, done.header("location").unwrap())
