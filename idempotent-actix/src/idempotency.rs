@@ -121,6 +121,28 @@ impl Idempotency {
         self
     }
 
+    /// Serves on this store and on `old`'s together, so that the service can move with no second run.
+    /// Of `old`, only its store is used. Default: no move.
+    ///
+    /// Deploy this everywhere, call [`finish_move`](Self::finish_move), then deploy without it. If
+    /// either store is down, nothing new runs. Two names for one store are `not-configured`.
+    pub fn moving_from(mut self, old: Self) -> Self {
+        self.settings_mut().engine = self.0.engine.clone().moving_from(old.0.engine.clone());
+        self
+    }
+
+    /// Brings over all that only the old store has, each with the time that it has left, and returns how
+    /// many records that was. Call it once no server has the old store alone.
+    ///
+    /// It can be dropped and called again, also on several servers at once.
+    ///
+    /// # Errors
+    /// If a store fails or a record is unreadable, so that one may be missing. `not-configured` if the
+    /// old store cannot list: then wait until its records have expired.
+    pub async fn finish_move(&self) -> Result<u64, Refusal> {
+        Ok(self.0.engine.finish_move().await?)
+    }
+
     /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
     /// string is refused. `()` shares keys between all callers, so mind a stray semicolon.
     ///

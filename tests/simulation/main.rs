@@ -37,6 +37,14 @@ enum Mode {
     Mixed,
 }
 
+/// Which stores the servers have. Two neighbouring stages serve side by side.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Old,
+    Both,
+    New,
+}
+
 /// A protection to take out, to show that the checks notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Removed {
@@ -53,6 +61,7 @@ struct Plan {
     steps: bool,
     business_keys: bool,
     removed: Removed,
+    stages: [Stage; 2],
 }
 
 type Services = Arc<Mutex<Vec<Service>>>;
@@ -86,7 +95,7 @@ async fn storm(world: &Arc<World>, services: &Services) {
             0 if crashes => {
                 service.node.crash();
                 world.history.lock().crash(service.process);
-                let dead = std::mem::replace(service, Service::start(world, process));
+                let dead = std::mem::replace(service, Service::in_turn(world, process));
                 // Its polls reach no store, and only cost time.
                 tokio::spawn(async move { dead.engine.drain(ms(0)).await });
             }
@@ -127,6 +136,7 @@ async fn settle(world: &World, service: &Service) {
 }
 
 fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
+    use Stage::*;
     let mut random = fastrand::Rng::with_seed(seed);
     let plan = Plan {
         mode: [Mode::Rerun, Mode::Hold, Mode::Recover, Mode::Mixed][random.usize(..4)],
@@ -134,13 +144,14 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
         steps: random.bool(),
         business_keys: random.bool(),
         removed,
+        stages: [[Old, Old], [Old, Old], [Old, Both], [Both, New]][random.usize(..4)],
     };
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build_local(Default::default()).unwrap().block_on(
         async {
             let world = Arc::new(World::new(plan, random, STORM));
             let services =
-                Arc::new(Mutex::new((0..3).map(|n| Service::start(&world, n)).collect()));
+                Arc::new(Mutex::new((0..3).map(|n| Service::in_turn(&world, n)).collect()));
             let clients = [(); 6].map(|()| tokio::spawn(client(world.clone(), services.clone())));
             for _ in 0..4 {
                 tokio::spawn(tasks::client(world.clone(), services.clone()));
@@ -149,8 +160,15 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
             for client in clients {
                 client.await.unwrap();
             }
-            let last = Service::start(&world, 1001);
+            let mut last = Service::start(&world, 1001, plan.stages[1]);
             sleep(20 * LEASE).await;
+            // The first deploy is rolled back, or the move goes on.
+            if plan.stages == [Old, Both] && seed.is_multiple_of(2) {
+                last = Service::start(&world, 1004, Old);
+            } else if plan.stages == [Old, Both] {
+                last.engine.finish_move().await.unwrap();
+                last = Service::start(&world, 1004, New);
+            }
             tasks::settle(&world, &last).await;
             settle(&world, &last).await;
             (plan, std::mem::replace(&mut *world.history.lock(), History::new(plan)))

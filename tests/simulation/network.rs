@@ -16,7 +16,7 @@ use idempotent_core::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{LEASE, Plan, Removed, history::History, ms};
+use super::{LEASE, Plan, Removed, Stage, history::History, ms};
 
 const RUNNING: u8 = 0;
 const FINISHED: u8 = 3;
@@ -30,7 +30,8 @@ pub struct World {
     pub history: Mutex<History>,
     pub random: Mutex<fastrand::Rng>,
     pub storm_ends: Instant,
-    memory: MemoryStore,
+    /// The old store and the new.
+    stores: [MemoryStore; 2],
     /// The first finished record under each name.
     finished: Mutex<HashMap<String, Record>>,
 }
@@ -42,7 +43,7 @@ impl World {
             history: Mutex::new(History::new(plan)),
             random: Mutex::new(random),
             storm_ends: Instant::now() + storm,
-            memory: MemoryStore::new(),
+            stores: Default::default(),
             finished: Mutex::default(),
         }
     }
@@ -57,35 +58,36 @@ impl World {
         sleep(ms(self.below(longest.as_millis() as u64))).await;
     }
 
-    async fn revision(&self, id: &RecordId) -> Option<Revision> {
-        self.memory.get(id).await.unwrap().map(|stored| stored.record().revision())
-    }
-
-    async fn apply(&self, id: &RecordId, call: &Call) -> Answer {
+    async fn apply(&self, store: usize, id: &RecordId, call: &Call) -> Answer {
+        let memory = &self.stores[store];
         let fence = async |expected| match self.plan.removed {
-            Removed::Fencing => self.revision(id).await.unwrap_or(expected),
+            Removed::Fencing => {
+                memory.get(id).await.unwrap().map_or(expected, |it| it.record().revision())
+            }
             _ => expected,
         };
         let (mut found, mut done) = (None, false);
         match call {
-            Call::Get => found = self.memory.get(id).await.unwrap(),
-            Call::Insert(new, keep) => found = self.memory.insert(id, new, *keep).await.unwrap(),
+            Call::Get => found = memory.get(id).await.unwrap(),
+            Call::Insert(new, keep) => found = memory.insert(id, new, *keep).await.unwrap(),
             Call::Replace(expected, new, keep) => {
-                done = self.memory.replace(id, fence(*expected).await, new, *keep).await.unwrap();
+                done = memory.replace(id, fence(*expected).await, new, *keep).await.unwrap();
             }
             Call::Delete(expected) => {
-                done = self.memory.delete(id, Some(fence(*expected).await)).await.unwrap();
+                done = memory.delete(id, Some(fence(*expected).await)).await.unwrap();
             }
         }
-        if done || (matches!(call, Call::Insert(..)) && found.is_none()) {
-            self.watch(id).await;
+        // A result is stored once it is in the store that every server has.
+        let is_shared = store == usize::from(self.plan.stages[1] == Stage::New);
+        if is_shared && (done || (matches!(call, Call::Insert(..)) && found.is_none())) {
+            self.watch(memory, id).await;
         }
         (found, done)
     }
 
     /// A transaction commits with the write that finishes its record, so there may be only one.
-    async fn watch(&self, id: &RecordId) {
-        let now = self.memory.get(id).await.unwrap().map(|stored| stored.record().clone());
+    async fn watch(&self, memory: &MemoryStore, id: &RecordId) {
+        let now = memory.get(id).await.unwrap().map(|stored| stored.record().clone());
         let (mut finished, mut history) = (self.finished.lock(), self.history.lock());
         match (finished.get(&id.name()), now) {
             (Some(first), now) => history
@@ -133,6 +135,7 @@ struct Health {
 pub struct Node {
     world: Arc<World>,
     health: Arc<Mutex<Health>>,
+    store: usize,
 }
 
 impl Node {
@@ -145,7 +148,11 @@ impl Node {
             cut_off_until: now,
             spared_until: now,
         };
-        Self { world, health: Arc::new(Mutex::new(health)) }
+        Self { world, health: Arc::new(Mutex::new(health)), store: 0 }
+    }
+
+    pub fn toward(&self, store: usize) -> Self {
+        Self { store, ..self.clone() }
     }
 
     fn may_suffer(&self) -> bool {
@@ -224,10 +231,10 @@ impl Node {
     }
 
     async fn send(&self, id: &RecordId, call: Call) -> Result<Answer, StoreError> {
-        let (id, call) = (id.clone(), Arc::new(call));
+        let (store, id, call) = (self.store, id.clone(), Arc::new(call));
         self.deliver(move |world| {
             let (id, call) = (id.clone(), call.clone());
-            async move { world.apply(&id, &call).await }
+            async move { world.apply(store, &id, &call).await }
         })
         .await
     }
@@ -281,16 +288,17 @@ pub struct Indexed(pub Node);
 #[async_trait]
 impl Store for Indexed {
     async fn call(&self, call: store::Call<'_>) -> Result<Reply, StoreError> {
+        let store = self.0.store;
         match call.for_later() {
             Some(apply) => {
-                self.0.deliver(move |world| std::future::ready(apply(&world.memory))).await
+                self.0.deliver(move |world| std::future::ready(apply(&world.stores[store]))).await
             }
             None => self.0.call(call).await,
         }
     }
 
     fn list<'a>(&'a self, listing: &'a store::Listing) -> store::Listed<'a> {
-        self.0.world.memory.list(listing)
+        self.0.world.stores[self.0.store].list(listing)
     }
 
     async fn get(&self, _: &RecordId) -> Result<Option<Stored>, StoreError> {

@@ -12,7 +12,7 @@ use idempotent_core::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    LEASE, Mode,
+    LEASE, Mode, Stage,
     history::{Asker, End, Truth},
     ms,
     network::{Indexed, Node, World},
@@ -86,7 +86,11 @@ impl Work for Handler<'_> {
 }
 
 impl Service {
-    pub fn start(world: &Arc<World>, process: usize) -> Self {
+    pub fn in_turn(world: &Arc<World>, process: usize) -> Self {
+        Self::start(world, process, world.plan.stages[world.below(2) as usize])
+    }
+
+    pub fn start(world: &Arc<World>, process: usize, stage: Stage) -> Self {
         let (node, mode) = (Node::new(world.clone()), world.plan.mode);
         let holds = mode == Mode::Hold || (mode == Mode::Mixed && process.is_multiple_of(2));
         let policy = Policy {
@@ -97,8 +101,13 @@ impl Service {
             recovers: mode == Mode::Recover,
             ..Policy::DEFAULT
         };
-        let engine =
-            Engine::new(Indexed(node.clone())).store_timeout(ms(200)).keep_on_this_runtime();
+        let [old, new] = [0, 1].map(|store| Engine::new(Indexed(node.toward(store))));
+        let engine = match stage {
+            Stage::Old => old,
+            Stage::Both => new.moving_from(old),
+            Stage::New => new,
+        };
+        let engine = engine.store_timeout(ms(200)).keep_on_this_runtime();
         let task = super::tasks::declare(&engine, world, &node, process);
         Self { node, process, world: world.clone(), engine, task, policy }
     }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use idempotent_core::{Engine, Lookup};
 use idempotent_tests::{
-    ledger::Ledger, pause, postgres::Postgres, process::Service, redis::Redis, scale,
+    client::Client, ledger::Ledger, pause, postgres::Postgres, redis::Redis, scale,
     topology::Cluster, until,
 };
 
@@ -32,13 +32,8 @@ pub async fn all_end_once(ledger: &Ledger, address: &str, accepted: &[u64]) {
     }
 }
 
-pub async fn submit(service: &Service, order: u64) -> bool {
-    service
-        .client
-        .post(&format!("/checkout/{order}"))
-        .try_send()
-        .await
-        .is_ok_and(|it| it.status == 202)
+pub async fn submit(client: &Client, order: u64) -> bool {
+    client.post(&format!("/checkout/{order}")).try_send().await.is_ok_and(|it| it.status == 202)
 }
 
 async fn through_kills(address: &str, mut half_way: impl AsyncFnMut()) {
@@ -48,7 +43,7 @@ async fn through_kills(address: &str, mut half_way: impl AsyncFnMut()) {
     let (wanted, mut has_failed_over) = (scale("CHECKOUTS", 200) as usize, false);
     for order in 0.. {
         let service = &mut services[random.usize(..3)];
-        accepted.extend(submit(service, order).await.then_some(order));
+        accepted.extend(submit(&service.client, order).await.then_some(order));
         pause(15).await;
         if order % 16 == 15 {
             service.process.kill();

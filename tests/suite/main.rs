@@ -24,6 +24,7 @@ mod jobs;
 mod keeper;
 mod memcached;
 mod monitoring;
+mod moving;
 mod names_that_move;
 mod operating;
 mod outcomes;

@@ -81,7 +81,10 @@ async fn tell_of_drops(request: ServiceRequest, next: Next<BoxBody>) -> Result<S
 #[actix_web::main]
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR).init();
-    let idempotency = Idempotency::connect(env::var("STORE_URL")?).await?;
+    let mut idempotency = Idempotency::connect(env::var("STORE_URL")?).await?;
+    if let Ok(old) = env::var("OLD_STORE_URL") {
+        idempotency = idempotency.moving_from(Idempotency::connect(old).await?);
+    }
     let idempotency = idempotency.lease_seconds(2).wait_ms(20_000);
     let ledger = web::Data::new(File::options().append(true).open(env::var("LEDGER")?)?);
     let own = ledger.clone();

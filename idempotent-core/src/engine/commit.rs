@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Refusal, RefusalCode,
     record::{Response, State},
-    store::{Purpose, StoreError, Transactions, postgres::transaction::Open},
+    store::{Action, Purpose, StoreError, Stored, Transactions, postgres::transaction::Open},
 };
 
 /// A PostgreSQL transaction that commits together with the attempt's result, or not at all.
@@ -70,7 +70,8 @@ fn still_lent() -> Refusal {
 
 pub(super) fn transactions(records: &Records) -> Result<&Transactions, Refusal> {
     let fix = "a `Transaction` needs a `PostgresStore` as the store";
-    records.store.transactions().ok_or_else(|| Refusal::not_configured(fix))
+    let old = || records.old.as_ref()?.store.transactions();
+    records.store.transactions().or_else(old).ok_or_else(|| Refusal::not_configured(fix))
 }
 
 impl Lease {
@@ -78,16 +79,27 @@ impl Lease {
     pub(super) async fn renew_authority(&self, write: &Write) -> Result<bool, StoreError> {
         // It never waits: whoever has the lock is beginning the transaction, and may be blocked.
         let renewing = self.transaction.renewing.try_read();
-        match (self.records.store.transactions(), &write.new) {
-            (Some(transactions), Some((_, keep))) if self.transaction.has_begun() => {
-                drop(renewing);
-                let limit = self.records.terms.limit;
-                self.records
-                    .timed("replace", transactions.renew(&write.id, write.expected, *keep, limit))
-                    .await
+        let (records, id) = (&self.records, &write.id);
+        let Some((record, keep)) = write.new.as_ref().filter(|_| self.transaction.has_begun())
+        else {
+            return write.send(records, Purpose::Renewal).await;
+        };
+        drop(renewing);
+        if let Some(moving) = records.moving() {
+            let other = moving.sides[usize::from(records.store.transactions().is_none())];
+            let renew = Action::Replace(write.expected, record, *keep);
+            let call = |action| records.call_on(other, id, action, Purpose::Renewal, None);
+            let is_anothers = |it: Stored| it.record.revision.token != write.expected.token;
+            if !call(renew).await?.changed
+                && call(Action::Get).await?.found.is_some_and(is_anothers)
+            {
+                return Ok(false);
             }
-            _ => write.send(&self.records, Purpose::Renewal).await,
         }
+        let transactions = transactions(records).map_err(StoreError::refusing)?;
+        records
+            .timed("replace", transactions.renew(id, write.expected, *keep, records.terms.limit))
+            .await
     }
 
     /// Whether the work's end is a commit.
@@ -112,6 +124,10 @@ impl Tenure {
             let fix = "a success that is not stored rolls its transaction back: do not overrule it";
             return Err(Refusal::not_configured(fix));
         }
+        // The commit is fenced in only one of two stores.
+        if records.old.is_some() {
+            lease.make_sure("commit").await?;
+        }
         // A COMMIT without a reply may have landed. The write that reports the failure gets the
         // same sequence number, so that only one of the two can stand.
         let mut writes = lease.last_writes(result.map(State::Finished)).into_iter();
@@ -125,8 +141,12 @@ impl Tenure {
         match committed.inspect_err(|error| lease.note_error(&error.to_string())) {
             Ok(true) => {
                 lease.transaction.poller.lock().take().inspect(|poller| poller.notify_one());
-                authority.into_iter().for_each(|write| lease.refile(write));
-                self.unsaved = Some(writes.collect());
+                let mut authority = authority;
+                authority
+                    .take_if(|_| records.old.is_none())
+                    .into_iter()
+                    .for_each(|it| lease.refile(it));
+                self.unsaved = Some(authority.into_iter().chain(writes).collect());
                 self.save().await;
                 Ok(())
             }
@@ -210,6 +230,11 @@ impl Transaction {
         if !std::ptr::eq(transactions(records)?, transactions(&lease.records)?) {
             return Err(Refusal::not_configured(
                 "`submit_in` needs a transaction on the task's own store",
+            ));
+        }
+        if records.store.transactions().is_none() {
+            return Err(Refusal::not_configured(
+                "`submit_in` would leave its task in the old store: use `submit`",
             ));
         }
         *lease.transaction.poller.lock() = Some(poller.clone());

@@ -4,6 +4,7 @@
 //! replaces it, [`on_claimed`] says what the claims allow, and [`on_ending`] and [`next`] say what
 //! the work's result does to the record.
 
+pub(super) mod moving;
 pub(super) mod task;
 #[cfg(test)]
 mod tests;

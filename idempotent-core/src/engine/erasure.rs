@@ -1,6 +1,6 @@
 //! Removes what is stored of one caller's work.
 
-use std::{pin::pin, time::SystemTime};
+use std::{collections::HashSet, pin::pin, time::SystemTime};
 
 use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
@@ -57,14 +57,18 @@ pub(super) async fn erase(engine: &Engine, caller: impl Serialize) -> Result<Era
 pub(super) async fn walk(engine: &Engine, callers: Vec<String>, erases: bool) -> Vec<Erasure> {
     let mut erasures = vec![Erasure::default(); callers.len()];
     let listing = &engine.records.listing(Wanted::Callers(callers));
-    let visit = |id| visit(engine, listing, id, erases);
+    let visit = |id: RecordId| async move {
+        Ok::<_, StoreError>((id.hash(), visit(engine, listing, id, erases).await?))
+    };
+    let mut counted = HashSet::new();
     let mut visited =
-        pin!(engine.records.store.list(listing).map_ok(visit).try_buffer_unordered(READS_AT_ONCE));
+        pin!(engine.records.list(listing).map_ok(visit).try_buffer_unordered(READS_AT_ONCE));
     while let Some(visited) = visited.next().await {
         match visited {
-            Ok(Some((at, Visited::Erased))) => erasures[at].erased += 1,
-            Ok(Some((at, Visited::Left(entry)))) => erasures[at].left.push(*entry),
-            Ok(None) => {}
+            Ok((_, None)) => {}
+            Ok((hash, _)) if !counted.insert(hash) => {}
+            Ok((_, Some((at, Visited::Erased)))) => erasures[at].erased += 1,
+            Ok((_, Some((at, Visited::Left(entry))))) => erasures[at].left.push(*entry),
             // A record that cannot be read may be the caller's. It fails the erasure, after the rest.
             Err(error) => {
                 erasures.iter_mut().for_each(|it| it.failure = Some(error.clone().into()));

@@ -58,7 +58,7 @@ fn once_each(listed: Listed<'_>) -> Listed<'_> {
 }
 
 pub(super) fn unfinished<'a>(records: &'a Records, listing: &'a Listing) -> Listed<'a> {
-    once_each(read_each(records.store.list(listing), move |id| async move {
+    once_each(read_each(records.list(listing), move |id| async move {
         describe(records, &id, records.get(&id).await).await
     }))
 }
@@ -139,6 +139,7 @@ pub(super) async fn describe(
     };
     // Only a ping writes a claim with no retention.
     let Some(own) = own.filter(|it| !it.record.retention.is_zero()) else { return Ok(None) };
+    let id = &records.full_id(id, &own).unwrap_or_else(|| id.clone());
     let Some(entry) = Unfinished::of(id, &own) else { return Ok(None) };
     // Where there is a business record, it stands for the work.
     let Some(business) = business_of(id, &own) else { return Ok(Some(entry)) };

@@ -18,6 +18,7 @@ mod keeper;
 mod lease;
 mod listings;
 pub(crate) mod lookup;
+mod moving;
 mod own;
 mod records;
 mod results;
@@ -97,6 +98,7 @@ impl Engine {
     fn on(store: Arc<dyn Store>) -> Self {
         let records = Arc::new(Records {
             store,
+            old: None,
             prefix: DEFAULT_PREFIX.into(),
             terms: Terms::DEFAULT,
             pace: Arc::default(),
@@ -149,6 +151,28 @@ impl Engine {
         self.with(|records| {
             (records.terms.encrypts, records.keyring) = (keyring.encrypts(), Some(keyring))
         })
+    }
+
+    /// Serves on this store and on `old`'s together, so that the service can move with no second run.
+    /// Of `old`, only its store is used. Default: no move.
+    ///
+    /// Deploy this everywhere, call [`finish_move`](Self::finish_move), then deploy without it. If
+    /// either store is down, nothing new runs. Two names for one store are `not-configured`.
+    #[must_use]
+    pub fn moving_from(self, old: Self) -> Self {
+        self.with(|records| records.old = Some(moving::Old::new(old.records.store.clone())))
+    }
+
+    /// Brings over all that only the old store has, each with the time that it has left, and returns how
+    /// many records that was. Call it once no server has the old store alone.
+    ///
+    /// It can be dropped and called again, also on several servers at once.
+    ///
+    /// # Errors
+    /// If a store fails or a record is unreadable, so that one may be missing. `not-configured` if the
+    /// old store cannot list: then wait until its records have expired.
+    pub async fn finish_move(&self) -> Result<u64, Refusal> {
+        moving::finish::finish(&self.records).await
     }
 
     /// Runs `work` once for the job's key, and gives every repeat its result.

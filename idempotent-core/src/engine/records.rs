@@ -5,15 +5,15 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{timeout, timeout_at};
 
-use super::index::Pace;
+use super::{index::Pace, moving::Old};
 #[cfg(feature = "encryption")]
 use crate::record::keyring::Keyring;
 use crate::{
     record::State,
     request::{id::Checks, key::Key, value::Caller},
     store::{
-        Action, Call, Listing, Purpose, Record, RecordId, Reply, Revision, Store, StoreError,
-        Stored, Terms, Wanted,
+        Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
+        StoreError, Stored, Terms, Wanted,
     },
     telemetry,
 };
@@ -24,6 +24,8 @@ const PROBES: u32 = 10;
 #[derive(Clone)]
 pub(super) struct Records {
     pub store: Arc<dyn Store>,
+    /// The store that the service is moving from.
+    pub old: Option<Arc<Old>>,
     pub prefix: String,
     pub terms: Terms,
     pub pace: Arc<Pace>,
@@ -31,7 +33,25 @@ pub(super) struct Records {
     pub keyring: Option<Keyring>,
 }
 
+/// One store, and the terms of the calls to it.
+#[derive(Clone, Copy)]
+pub(super) struct Side<'a> {
+    pub store: &'a dyn Store,
+    pub terms: Terms,
+}
+
 impl Records {
+    pub fn side(&self) -> Side<'_> {
+        Side { store: &*self.store, terms: self.terms }
+    }
+
+    pub fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
+        match &self.old {
+            Some(old) => self.store.list(listing).chain(old.store.list(listing)).boxed(),
+            None => self.store.list(listing),
+        }
+    }
+
     pub fn listing(&self, wanted: Wanted) -> Listing {
         Listing { prefix: self.prefix.clone(), limit: self.terms.limit, wanted }
     }
@@ -44,6 +64,20 @@ impl Records {
     pub async fn call(
         &self,
         id: &RecordId,
+        action: Action<'_>,
+        purpose: Purpose,
+        written: Option<&Record>,
+    ) -> Result<Reply, StoreError> {
+        match self.moving() {
+            Some(moving) => Box::pin(moving.call(id, action, purpose)).await,
+            None => self.call_on(self.side(), id, action, purpose, written).await,
+        }
+    }
+
+    pub async fn call_on(
+        &self,
+        Side { store, terms }: Side<'_>,
+        id: &RecordId,
         mut action: Action<'_>,
         purpose: Purpose,
         written: Option<&Record>,
@@ -54,9 +88,9 @@ impl Records {
             *record = sealed.as_ref().unwrap_or(record);
         }
         let written = written.filter(|it| !(self.terms.encrypts && it.has_secrets()));
-        let call = Call { written, ..Call::new(id, action, purpose, self.terms) };
+        let call = Call { written, ..Call::new(id, action, purpose, terms) };
         let stop_timer = telemetry::time_store_call(action.name());
-        let reply = timeout_at(call.deadline, self.store.call(call)).await;
+        let reply = timeout_at(call.deadline, store.call(call)).await;
         let reply = reply.unwrap_or_else(|_| Err(StoreError::late(self.terms.limit)));
         stop_timer(reply.is_ok());
         let mut reply = reply?;
@@ -78,18 +112,30 @@ impl Records {
         result
     }
 
+    /// A claim on a key that nobody has.
+    pub fn probe(&self) -> (RecordId, Record) {
+        let id = RecordId::new(&self.prefix, "".into(), Caller::default(), Key::random());
+        let checks = Checks { fingerprint: [0; 16], credentials: None };
+        (id, Record::new(Revision { token: 1, sequence: 0 }, Some(checks), State::Running))
+    }
+
     /// Succeeds if the store takes a claim, which a replica or a full server does not.
     pub async fn ping(&self) -> Result<(), StoreError> {
+        if let Some(moving) = self.moving() {
+            self.ping_on(moving.sides[0]).await?;
+            moving.check_two().await?;
+        }
+        self.ping_on(self.side()).await
+    }
+
+    async fn ping_on(&self, Side { store, terms }: Side<'_>) -> Result<(), StoreError> {
         let probe = async || {
-            let id = RecordId::new(&self.prefix, "".into(), Caller::default(), Key::random());
-            let checks = Checks { fingerprint: [0; 16], credentials: None };
-            let claim =
-                Record::new(Revision { token: 1, sequence: 0 }, Some(checks), State::Running);
+            let (id, claim) = self.probe();
             let insert = Action::Insert(&claim, Duration::from_millis(1));
-            self.store.call(Call::new(&id, insert, Purpose::Probe, self.terms)).await.map(drop)
+            store.call(Call::new(&id, insert, Purpose::Probe, terms)).await.map(drop)
         };
         let ping = async {
-            self.store.ping().await?;
+            store.ping().await?;
             let mut probes = FuturesUnordered::new();
             for _ in 1..PROBES {
                 probes.push(probe());

@@ -66,8 +66,8 @@ pub(super) fn now_and_then(records: &Arc<Records>, keeper: &Arc<Keeper>) {
 
 async fn sweep(records: &Records) -> Result<(), StoreError> {
     let (start, listing) = (Instant::now(), records.listing(Wanted::Unfinished));
-    let ids = records.store.list(&listing);
-    match ids.try_for_each_concurrent(READS_AT_ONCE, |id| enter(records, id)).await {
+    let ids = records.list(&listing);
+    match ids.try_for_each_concurrent(READS_AT_ONCE, |id| read_and_enter(records, id)).await {
         // Where the store cannot list, the index is all that there is.
         Err(error) if error.code() == RefusalCode::NotConfigured => {}
         walked => walked?,
@@ -79,14 +79,21 @@ async fn sweep(records: &Records) -> Result<(), StoreError> {
     records.put(MARK, due_in(pause), Purpose::Other).await
 }
 
-async fn enter(records: &Records, id: RecordId) -> Result<(), StoreError> {
+async fn read_and_enter(records: &Records, id: RecordId) -> Result<(), StoreError> {
     let found = match records.get(&id).await {
         Err(error) if is_unreadable(&error) => Stored::outline_in(&error),
         found => found?,
     };
-    let Some((entry, found)) = found.and_then(|it| Some((entry_for(&id, &it)?, it))) else {
-        return Ok(());
-    };
+    let Some(found) = found else { return Ok(()) };
+    enter(records, &records.full_id(&id, &found).unwrap_or(id), &found).await
+}
+
+pub(super) async fn enter(
+    records: &Records,
+    id: &RecordId,
+    found: &Stored,
+) -> Result<(), StoreError> {
+    let Some(entry) = entry_for(id, found) else { return Ok(()) };
     if entry.list != HOLDS {
         records.put(kind(entry.list, false), 0, Purpose::Other).await?;
     }

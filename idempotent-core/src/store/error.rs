@@ -47,7 +47,7 @@ impl StoreError {
     }
 
     /// For a call of which an earlier try may have written.
-    pub(super) fn perhaps_applied(self) -> Self {
+    pub(crate) fn perhaps_applied(self) -> Self {
         Self { may_have_landed: true, ..self }
     }
 

@@ -26,6 +26,7 @@ pub struct Listing {
 pub(crate) enum Wanted {
     /// Released ones too, since a task that waits is one.
     Unfinished,
+    Finished,
     /// The records of these callers, in any state.
     Callers(Vec<String>),
 }
@@ -53,6 +54,7 @@ impl Listing {
     pub(crate) fn wants(&self, head: &[u8]) -> bool {
         Glimpse::of(head).is_some_and(|it| match &self.wanted {
             Wanted::Unfinished => !it.is_finished(),
+            Wanted::Finished => it.is_finished(),
             Wanted::Callers(_) if it.is_sealed => {
                 !it.is_finished() || it.retention != Some(OWN_RETENTION)
             }

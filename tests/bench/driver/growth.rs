@@ -131,3 +131,23 @@ pub async fn backlog() {
         }
     }
 }
+
+pub async fn finish_move() {
+    println!("\n`finish_move`, from Redis\n");
+    println!("| To | Records | Seconds | Peak MiB |\n|---|---|---|---|");
+    let (postgres, redis) = (
+        idempotent_tests::postgres::Postgres::start().await,
+        idempotent_tests::redis::Redis::start().await,
+    );
+    for (name, new) in [("Redis", redis.url()), ("PostgreSQL", postgres.url())] {
+        let rig = Rig::workflows(&new).await;
+        for records in [1e5, 1e6] {
+            rig.redis.run("FLUSHALL").await;
+            rig.fill(Load::SMALL.at("old/order"), records).await;
+            let start = std::time::Instant::now();
+            let copied = patiently(rig.service.client.post("/moving/finish")).await;
+            let (seconds, peak) = (start.elapsed().as_secs_f64(), rig.service_mib("VmHWM"));
+            println!("| {name} | {copied} | {seconds:.0} | {peak:.0} |");
+        }
+    }
+}

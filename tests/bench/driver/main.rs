@@ -7,7 +7,7 @@ mod rig;
 mod speed;
 mod uploads;
 
-const ALL: &str = "stores released small 4kb 100kb shards transaction holding tasks backlog encryption latency memory growth limits uploads stalled listing";
+const ALL: &str = "stores released small 4kb 100kb shards transaction holding tasks backlog moving finish encryption latency memory growth limits uploads stalled listing";
 
 /// The worker runs the proxies, while this thread waits for the load.
 #[tokio::main(worker_threads = 1)]
@@ -25,6 +25,8 @@ async fn main() {
             "holding" => speed::holding().await,
             "tasks" => speed::tasks().await,
             "backlog" => growth::backlog().await,
+            "moving" => speed::moving().await,
+            "finish" => growth::finish_move().await,
             "encryption" => speed::encryption().await,
             "latency" => speed::latency().await,
             "memory" => growth::memory().await,

@@ -129,6 +129,16 @@ pub async fn tasks() {
     race(&["task", "steps", "dbos"].map(|route| (route, &rig, load.at(route))), false, 15).await;
 }
 
+pub async fn moving() {
+    let (postgres, redis) = (Postgres::with("fsync = on").await, Redis::start().await);
+    for (name, new) in [("another Redis", redis.url()), ("PostgreSQL", postgres.url())] {
+        let rig = Rig::workflows(&new).await;
+        let contenders = [("moving", "moving/order"), ("old", "old/order"), ("new", "new/order")];
+        let contenders = contenders.map(|(name, route)| (name, &rig, Load::SMALL.at(route)));
+        compare(&format!("From Redis to {name}"), &contenders, 9).await;
+    }
+}
+
 pub async fn holding() {
     let (rig, load) = (Rig::start("redis").await, Load::SMALL);
     compare("A route that holds", &["holding", "ours"].map(|it| (it, &rig, load.at(it))), 15).await;

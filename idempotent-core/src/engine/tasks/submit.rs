@@ -65,6 +65,11 @@ where
         let records = &engine.records;
         self.kind.announce().await?;
         let open = transaction.for_task(records, &engine.board.bell).await?;
+        if records.old.is_some()
+            && let Some(found) = records.get(id).await?
+        {
+            return decide::task::on_repeat(&target, &found.record).map_err(Refusal::new);
+        }
         let sealed = records.seal(id, &waiting.record)?;
         let submitted = open.submit(id, sealed.as_ref().unwrap_or(&waiting.record), entry);
         match submitted.instrument(self.span_for(id)).await? {

@@ -13,8 +13,8 @@ use futures::StreamExt;
 use uuid::Uuid;
 
 use super::{
-    Action, Call, Listed, Listing, Record, Reply, Revision, Store, StoreError, Stored, async_trait,
-    plain_calls,
+    Action, Call, Listed, Listing, Record, Reply, Revision, Store, StoreError, Stored, Wanted,
+    async_trait, plain_calls,
     redis::{
         changed,
         client::Keyspace,
@@ -300,6 +300,11 @@ impl Store for AspNetRedisStore {
     }
 
     fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
+        if listing.wanted == Wanted::Finished {
+            return super::listing::cannot(
+                "a finished entry in C#'s layout does not say which route it is for",
+            );
+        }
         let head =
             Box::new(|name: &str, is_first| HEAD.command(is_first, 96).arg(1).arg(name).take());
         let pick = |listing: &Listing, name: &str, head: &[u8]| {

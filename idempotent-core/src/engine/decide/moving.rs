@@ -1,0 +1,65 @@
+//! Which of two stores has the later record for a key.
+//!
+//! A server that knows only one of them leaves a stale copy in the other. Where the records do not
+//! tell which that is, the answer is the one under which less runs. So no record ever loses to none.
+
+use std::mem::discriminant;
+
+use super::VACANT_FOR;
+use crate::{
+    record::{Record, State},
+    store::{Stored, index::due_in},
+};
+
+/// Whether it is all that is left of a claim that was taken back.
+pub fn is_trace(record: &Record) -> bool {
+    record.is_vacant() && !record.follows_unknown
+}
+
+/// A commit and the report of its failure have one revision.
+pub fn is_same_write(a: &Record, b: &Record) -> bool {
+    a.revision == b.revision && discriminant(&a.state) == discriminant(&b.state)
+}
+
+/// Whether the attempt after it may count from 1 again.
+fn restarts(record: &Record) -> bool {
+    record.state == State::Released
+        && record.task.is_none()
+        && record.finished_steps().next().is_none()
+}
+
+pub fn old_leads(old: &Stored, new: &Stored) -> bool {
+    let [a, b] = [&*old.record, &*new.record];
+    let written = |it: &Stored| match it.record.is_vacant() {
+        true => due_in(it.expires_in) - due_in(VACANT_FOR),
+        false => it.due_in(),
+    };
+    match (a.response().is_some(), b.response().is_some()) {
+        (true, false) => true,
+        (false, true) => false,
+        _ if a.revision.token == b.revision.token => {
+            (a.revision.sequence, a.hold, old.expires_in)
+                > (b.revision.sequence, b.hold, new.expires_in)
+        }
+        (true, true) => false,
+        _ if old.is_live() || new.is_live() => !new.is_live(),
+        _ if is_trace(a) || is_trace(b) => !is_trace(a),
+        _ if restarts(a) || restarts(b) => written(old) > written(new),
+        _ => (a.attempt, a.steps.len(), written(old)) > (b.attempt, b.steps.len(), written(new)),
+    }
+}
+
+/// Whether the new store should be given the old one's record.
+pub fn needs_copy(old: &Stored, new: Option<&Stored>) -> bool {
+    let Some(new) = new else { return true };
+    let [a, b] = [&*old.record, &*new.record];
+    if !old_leads(old, new) || is_same_write(a, b) && a.hold == b.hold {
+        false
+    } else if a.revision.token == b.revision.token {
+        // An open transaction keeps its lease beside its row, which must not change.
+        !(a.is_running() && new.is_live())
+    } else {
+        // A live claim that follows nothing in the new store is about to be taken back.
+        !new.is_live() && (!old.is_live() || a.attempt > b.attempt || restarts(b))
+    }
+}

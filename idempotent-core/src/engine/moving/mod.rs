@@ -1,0 +1,321 @@
+//! Two stores as one, while a service moves from the old to the new.
+//!
+//! Each write goes to the old store and then to the new, and counts only if both take it. So a
+//! server that knows only one of them meets the same claims. It is in the engine because telling the
+//! later of two records needs them decrypted.
+
+pub(super) mod finish;
+mod index;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures::future::join;
+
+use super::{
+    decide::moving::{is_same_write, is_trace, needs_copy, old_leads},
+    records::{Records, Side},
+    status::holders_id,
+    write::MAX_RACES,
+};
+use crate::{
+    Refusal,
+    store::{Action, Purpose, Record, RecordId, Reply, Revision, Store, StoreError, Stored, Terms},
+};
+
+pub(super) struct Old {
+    pub store: Arc<dyn Store>,
+    /// Whether it has shown to be another store than the new one.
+    is_another: AtomicBool,
+}
+
+impl Old {
+    pub fn new(store: Arc<dyn Store>) -> Arc<Self> {
+        Arc::new(Self { store, is_another: false.into() })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Moving<'a> {
+    records: &'a Records,
+    is_another: &'a AtomicBool,
+    /// The old store, then the new.
+    pub sides: [Side<'a>; 2],
+}
+
+/// What each store has for a key.
+struct Pair {
+    id: RecordId,
+    found: [Option<Stored>; 2],
+}
+
+impl Pair {
+    fn current(&self) -> Option<&Stored> {
+        match &self.found {
+            [Some(old), Some(new)] => Some(if old_leads(old, new) { old } else { new }),
+            [old, new] => old.as_ref().or(new.as_ref()),
+        }
+    }
+}
+
+/// A replace, a delete, or with no revision an insert.
+#[derive(Clone, Copy)]
+struct Change<'a> {
+    expected: Option<Revision>,
+    new: Option<(&'a Record, Duration)>,
+    purpose: Purpose,
+}
+
+impl Change<'_> {
+    fn is_made_in(self, found: &Stored) -> bool {
+        self.new.is_some_and(|(new, _)| is_same_write(new, &found.record))
+    }
+
+    fn may_replace(self, found: &Stored) -> bool {
+        self.expected.is_some_and(|it| it.covers(found.record.revision)) || self.is_made_in(found)
+    }
+}
+
+impl Records {
+    pub fn moving(&self) -> Option<Moving<'_>> {
+        let Old { store, is_another } = self.old.as_deref()?;
+        // That it evicts may be why the service moves, and the new store has each record too.
+        let old = Side { store: &**store, terms: Terms { allows_eviction: true, ..self.terms } };
+        Some(Moving { records: self, is_another, sides: [old, self.side()] })
+    }
+
+    /// The ASP.NET layout knows a record by its key, so during a move a name alone may miss a copy.
+    pub fn full_id(&self, id: &RecordId, found: &Stored) -> Option<RecordId> {
+        let is_a_keys =
+            found.record.business_key.is_some() || found.record.origin.as_ref()?.business.is_none();
+        holders_id(id, &found.record)
+            .filter(|_| self.old.is_some() && id.is_only_a_name() && is_a_keys)
+    }
+}
+
+impl Moving<'_> {
+    pub async fn call(
+        self,
+        id: &RecordId,
+        action: Action<'_>,
+        purpose: Purpose,
+    ) -> Result<Reply, StoreError> {
+        self.check_two().await?;
+        let (expected, new) = match action {
+            Action::Index(op) => return self.index(id, op, purpose).await,
+            Action::Delete(None) => {
+                let delete = |side| self.records.call_on(side, id, action, purpose, None);
+                return Ok((delete(self.sides[0]).await?.changed
+                    | delete(self.sides[1]).await?.changed)
+                    .into());
+            }
+            Action::Get | Action::Insert(..) => (None, action.record()),
+            Action::Replace(expected, ..) | Action::Delete(Some(expected)) => {
+                (Some(expected), action.record())
+            }
+        };
+        let change = Change { expected, new, purpose };
+        let pair = self.read(id, purpose).await?;
+        match expected {
+            Some(_) => self.replace(pair, change).await.map(Reply::from),
+            None if new.is_some() && pair.current().is_none() => {
+                self.insert(pair, change).await.map(Reply::from)
+            }
+            None => self.answer(pair).await.map(Reply::from),
+        }
+    }
+
+    /// A record that is written to one store must not be found in the other.
+    pub async fn check_two(self) -> Result<(), StoreError> {
+        if !self.is_another.load(Relaxed) {
+            let ((id, probe), [old, new]) = (self.records.probe(), self.sides);
+            let call = |side, action| self.records.call_on(side, &id, action, Purpose::Other, None);
+            call(old, Action::Insert(&probe, 4 * old.terms.limit))
+                .await
+                .map_err(StoreError::unapplied)?;
+            let found = call(new, Action::Get).await.map_err(StoreError::unapplied)?.found;
+            let _ = call(old, Action::Delete(Some(probe.revision))).await;
+            if found.is_some() {
+                let fix = "`moving_from` names the store that the service is moving to: give it the old one";
+                return Err(StoreError::refusing(Refusal::not_configured(fix)));
+            }
+            self.is_another.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    async fn get(
+        self,
+        side: Side<'_>,
+        id: &RecordId,
+        purpose: Purpose,
+    ) -> Result<Option<Stored>, StoreError> {
+        let purpose = if purpose.is_of_running_work() { Purpose::Renewal } else { Purpose::Other };
+        Ok(self.records.call_on(side, id, Action::Get, purpose, None).await?.found)
+    }
+
+    async fn read(self, id: &RecordId, purpose: Purpose) -> Result<Pair, StoreError> {
+        let mut id = id.clone();
+        loop {
+            let [old, new] = self.sides.map(|side| self.get(side, &id, purpose));
+            let found = match join(old, new).await {
+                (Ok(old), Ok(new)) => [old, new],
+                (Ok(Some(_)), Err(error)) | (Err(error), Ok(Some(_))) => {
+                    return Err(error.in_use().unapplied());
+                }
+                (Err(error), _) | (_, Err(error)) => return Err(error.unapplied()),
+            };
+            match &found {
+                [Some(only), None] | [None, Some(only)]
+                    if let Some(full) = self.records.full_id(&id, only) =>
+                {
+                    id = full
+                }
+                _ => return Ok(Pair { id, found }),
+            }
+        }
+    }
+
+    /// A result is given out only once the new store has it, since the next server may know no other.
+    async fn answer(self, pair: Pair) -> Result<Option<Stored>, StoreError> {
+        if pair.found[0].as_ref().is_some_and(|old| old.record.response().is_some()) {
+            self.bring_over(&pair).await.map_err(|error| error.in_use().unapplied())?;
+        }
+        Ok(pair.current().cloned())
+    }
+
+    /// `None` if the new store needs no copy. Otherwise whether it took one.
+    async fn bring_over(
+        self,
+        Pair { id, found: [old, new] }: &Pair,
+    ) -> Result<Option<bool>, StoreError> {
+        match old.as_ref().filter(|old| needs_copy(old, new.as_ref())) {
+            Some(old) => self.copy(id, Some(old), self.sides[1], new.as_ref()).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Gives a side what the other has, in the place of what was `seen` there.
+    async fn copy(
+        self,
+        id: &RecordId,
+        from: Option<&Stored>,
+        to: Side<'_>,
+        seen: Option<&Stored>,
+    ) -> Result<bool, StoreError> {
+        let new = from.map(|it| (&*it.record, it.expires_in));
+        let change =
+            Change { expected: seen.map(|it| it.record.revision), new, purpose: Purpose::Other };
+        self.write(to, id, seen, change).await
+    }
+
+    /// Makes a change on one side, over what was `seen` there.
+    async fn write(
+        self,
+        side: Side<'_>,
+        id: &RecordId,
+        seen: Option<&Stored>,
+        change: Change<'_>,
+    ) -> Result<bool, StoreError> {
+        let mut seen = seen.map(|it| it.record.revision);
+        for _ in 0..MAX_RACES {
+            let fence =
+                seen.map(|seen| change.expected.filter(|it| it.covers(seen)).unwrap_or(seen));
+            let action = match (fence, change.new) {
+                (Some(fence), Some((record, keep))) => Action::Replace(fence, record, keep),
+                (Some(fence), None) => Action::Delete(Some(fence)),
+                // A renewal must not bring back what its own attempt is deleting.
+                (None, Some((record, keep)))
+                    if change.purpose != Purpose::Renewal || change.expected.is_none() =>
+                {
+                    Action::Insert(record, keep)
+                }
+                (None, _) => return Ok(true),
+            };
+            let reply = self.records.call_on(side, id, action, change.purpose, None).await?;
+            let now = match (seen, reply.found) {
+                _ if reply.changed => return Ok(true),
+                (None, None) => return Ok(true),
+                (None, found) => found,
+                (Some(_), _) => self.get(side, id, change.purpose).await?,
+            };
+            match now {
+                Some(now) if change.is_made_in(&now) => return Ok(true),
+                Some(now) if change.may_replace(&now) => seen = Some(now.record.revision),
+                now => return Ok(now.is_none() && change.new.is_none()),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether both sides took it.
+    async fn write_both(
+        self,
+        Pair { id, found }: &Pair,
+        change: Change<'_>,
+    ) -> Result<bool, StoreError> {
+        let write = |at: usize| self.write(self.sides[at], id, found[at].as_ref(), change);
+        Ok(write(0).await? && write(1).await.map_err(StoreError::perhaps_applied)?)
+    }
+
+    async fn insert(
+        self,
+        mut pair: Pair,
+        change: Change<'_>,
+    ) -> Result<Option<Stored>, StoreError> {
+        for _ in 0..MAX_RACES {
+            if self.write_both(&pair, change).await? {
+                return Ok(None);
+            }
+            pair = self.give_way(&pair.id, change).await.map_err(StoreError::perhaps_applied)?;
+            if pair.current().is_some() {
+                return self.answer(pair).await.map_err(StoreError::perhaps_applied);
+            }
+        }
+        Err(StoreError::unavailable("the record keeps changing hands"))
+    }
+
+    async fn replace(self, pair: Pair, change: Change<'_>) -> Result<bool, StoreError> {
+        let Some(current) = pair.current() else { return Ok(false) };
+        // A stale copy may be overwritten, but not one that a live attempt failed to overwrite.
+        let is_rival = |it: &Stored| {
+            !change.may_replace(it) && !is_trace(&it.record) && (it.is_live() || current.is_live())
+        };
+        let is_own = change.may_replace(current) && !pair.found.iter().flatten().any(is_rival);
+        if is_own && self.write_both(&pair, change).await? {
+            return Ok(true);
+        }
+        self.give_way(&pair.id, change).await.map_err(StoreError::perhaps_applied).map(|_| false)
+    }
+
+    /// After a change that was not taken: a side that has its attempt's record gets the other's.
+    async fn give_way(self, id: &RecordId, change: Change<'_>) -> Result<Pair, StoreError> {
+        let pair = self.read(id, change.purpose).await?;
+        let is_own = pair.found.each_ref().map(|it| it.as_ref().map(|it| change.may_replace(it)));
+        let (own, other) = match is_own {
+            [Some(true), Some(false)] => (0, 1),
+            [Some(false), Some(true)] => (1, 0),
+            // The new store's record, which this claim lost to, has since been freed.
+            [Some(true), None]
+                if change.purpose == Purpose::Claim
+                    && pair.found[0].as_ref().is_some_and(|it| change.is_made_in(it)) =>
+            {
+                (0, 1)
+            }
+            _ => return Ok(pair),
+        };
+        let (from, seen) = (pair.found[other].as_ref(), pair.found[own].as_ref());
+        // A later write of the same attempt is on its way to this side by itself.
+        let token = |it: Option<&Stored>| it.map(|it| it.record.revision.token);
+        if token(from) == token(seen) && from.is_some_and(|it| it.record.response().is_none()) {
+            return Ok(pair);
+        }
+        self.copy(&pair.id, from, self.sides[own], seen).await?;
+        self.read(id, change.purpose).await
+    }
+}
