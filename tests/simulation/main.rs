@@ -166,6 +166,7 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
             if plan.stages == [Old, Both] && seed.is_multiple_of(2) {
                 last = Service::start(&world, 1004, Old);
             } else if plan.stages == [Old, Both] {
+                services.lock().iter().for_each(|service| service.node.crash());
                 last.engine.finish_move().await.unwrap();
                 last = Service::start(&world, 1004, New);
             }

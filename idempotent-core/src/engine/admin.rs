@@ -122,7 +122,7 @@ impl Admin<'_> {
                 };
             }
             // If this fails, the next one to read the old entry does it.
-            if let Some(entry) = entry_for(id, stored) {
+            if let Some(entry) = entry_for(id, &stored.record) {
                 let _ = self.0.refile(entry, id, Some(&Stored::new(new, keep))).await;
             }
         }

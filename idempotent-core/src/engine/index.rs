@@ -9,7 +9,7 @@ use futures::{Stream, TryStreamExt, future::try_join_all, stream};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{lease::Lease, records::Records, sweep, write::Write};
+use super::{decide::task::is_parked, lease::Lease, records::Records, sweep, write::Write};
 use crate::{
     Refusal, RefusalCode,
     record::State,
@@ -51,17 +51,15 @@ pub(super) fn kind(list: List, is_taker: bool) -> Entry {
 }
 
 /// `None` for a record that needs nobody.
-fn entry_of(id: &RecordId, record: &Record, is_held: bool) -> Option<Entry> {
+pub(super) fn entry_for(id: &RecordId, record: &Record) -> Option<Entry> {
     let (list, ticket) = match (&record.task, &record.state) {
-        (Some(task), _) if !is_held => (list_of(&record.origin.as_ref()?.operation), task.ticket),
+        (Some(task), _) if !is_parked(record) => {
+            (list_of(&record.origin.as_ref()?.operation), task.ticket)
+        }
         (_, State::Running | State::Unknown) if record.hold => (HOLDS, record.revision.token),
         _ => return None,
     };
     Some(Entry { list, ticket, hash: id.hash() })
-}
-
-pub(super) fn entry_for(id: &RecordId, found: &Stored) -> Option<Entry> {
-    entry_of(id, &found.record, found.is_held())
 }
 
 impl Records {
@@ -106,7 +104,7 @@ impl Records {
 
     /// Writes the entry that a record needs, if it needs one.
     pub async fn file(&self, id: &RecordId, found: &Stored) -> Result<(), StoreError> {
-        let Some(entry) = entry_for(id, found) else { return Ok(()) };
+        let Some(entry) = entry_for(id, &found.record) else { return Ok(()) };
         self.put(entry, found.due_in(), Purpose::Other).await
     }
 
@@ -117,7 +115,7 @@ impl Records {
         id: &RecordId,
         found: Option<&Stored>,
     ) -> Result<(), StoreError> {
-        let new = found.and_then(|it| Some((entry_for(id, it)?, it.due_in())));
+        let new = found.and_then(|it| Some((entry_for(id, &it.record)?, it.due_in())));
         let stays = new.is_some_and(|(new, _)| new == old);
         if let Some((new, due_in)) = new.filter(|_| !stays || old.list != HOLDS) {
             self.put(new, due_in, if stays { Purpose::Other } else { Purpose::Accept }).await?;
@@ -147,7 +145,7 @@ impl Records {
 impl Lease {
     /// Enters its records, before any work begins.
     pub(super) async fn enter(&self) -> Result<(), StoreError> {
-        let entries = Vec::from_iter(self.claimed().filter_map(|(id, it)| entry_of(id, it, false)));
+        let entries = Vec::from_iter(self.claimed().filter_map(|(id, it)| entry_for(id, it)));
         let put = |entry| self.records.put(entry, due_in(self.policy.lease), Purpose::Accept);
         sweep::now_and_then(&self.records, &self.keeper);
         try_join_all(entries.into_iter().map(put)).await.map(drop)
@@ -157,7 +155,7 @@ impl Lease {
     /// read the entry does it.
     pub(super) fn refile(&self, Write { id, new, .. }: Write) {
         let claim = self.claimed().find(|it| it.0.hash() == id.hash());
-        let old = claim.and_then(|(id, claim)| entry_of(id, claim, false));
+        let old = claim.and_then(|(id, claim)| entry_for(id, claim));
         if old.is_none() && !new.as_ref().is_some_and(|(record, _)| record.hold) {
             return;
         }

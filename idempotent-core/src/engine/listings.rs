@@ -112,7 +112,8 @@ pub(super) async fn look_at(
     let mut read = records.get(&id).await;
     match &mut read {
         Ok(found)
-            if found.as_ref().and_then(|it| super::index::entry_for(&id, it)) != Some(entry) =>
+            if found.as_ref().and_then(|it| super::index::entry_for(&id, &it.record))
+                != Some(entry) =>
         {
             let _ = records.refile(entry, &id, found.as_ref()).await;
         }

@@ -93,7 +93,7 @@ pub(super) async fn enter(
     id: &RecordId,
     found: &Stored,
 ) -> Result<(), StoreError> {
-    let Some(entry) = entry_for(id, found) else { return Ok(()) };
+    let Some(entry) = entry_for(id, &found.record) else { return Ok(()) };
     if entry.list != HOLDS {
         records.put(kind(entry.list, false), 0, Purpose::Other).await?;
     }

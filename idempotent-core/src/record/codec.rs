@@ -170,6 +170,7 @@ impl Glimpse {
     /// The version, the revision and the state.
     pub const STATE_BYTES: usize = 14;
 
+    #[cfg(feature = "memcached")]
     pub fn revision_of(bytes: &[u8]) -> Option<Revision> {
         read_revision(&mut Reader(bytes.get(1..)?))
     }

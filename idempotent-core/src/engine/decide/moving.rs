@@ -63,3 +63,17 @@ pub fn needs_copy(old: &Stored, new: Option<&Stored>) -> bool {
         !new.is_live() && (!old.is_live() || a.attempt > b.attempt || restarts(b))
     }
 }
+
+/// Whether a record whose change was not taken is to be replaced by the `other` store's. It is not
+/// where that would forget an attempt or a step.
+pub fn gives_way(own: &Stored, other: &Stored) -> bool {
+    let (a, b) = (&*own.record, &*other.record);
+    if a.revision.token == b.revision.token {
+        // Any other later write of the same attempt is on its way to both stores.
+        return b.response().is_some();
+    }
+    let is_only_a_claim = own.is_live() && a.revision.sequence == 0;
+    is_only_a_claim
+        || b.response().is_some()
+        || (b.attempt, b.steps.len()) >= (a.attempt, a.steps.len())
+}

@@ -55,9 +55,11 @@ pub enum Due {
 
 pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     let record = &*found.record;
-    if record.task.is_none() || found.is_held() || found.is_live() || found.due_in() > 0 {
+    if record.task.is_none() || is_parked(record) || found.is_live() || found.due_in() > 0 {
         Due::Leave
-    } else if tries(record) >= policy.attempts || policy.holds() && found.is_unknown() {
+    } else if tries(record) >= policy.attempts
+        || (record.hold || policy.holds()) && found.is_unknown()
+    {
         Due::Park(record.is_running().then_some(STOPPED))
     } else if age(found) > DAY {
         Due::Park(Some(
@@ -66,6 +68,11 @@ pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     } else {
         Due::Run
     }
+}
+
+/// One that holds and has lost its lease is not, until a write has fenced its owner out.
+pub fn is_parked(record: &Record) -> bool {
+    record.hold && record.state == State::Unknown
 }
 
 /// The attempts since it was submitted or released.
@@ -100,7 +107,7 @@ pub fn date(record: &mut Record, after: Duration, keep: Duration, policy: &Polic
 /// How long a task waits after an attempt. Its name gives the jitter.
 pub(super) fn delay(record: &Record, target: &Target) -> Duration {
     let tries = tries(record);
-    if tries == 0 || record.hold && record.state == State::Unknown {
+    if tries == 0 || is_parked(record) {
         return Duration::ZERO;
     }
     let jitter = 0.75 + f64::from(target.id.hash()[tries as usize % 16]) / 512.0;

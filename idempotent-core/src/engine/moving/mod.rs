@@ -18,7 +18,7 @@ use std::{
 use futures::future::join;
 
 use super::{
-    decide::moving::{is_same_write, is_trace, needs_copy, old_leads},
+    decide::moving::{gives_way, is_same_write, is_trace, needs_copy, old_leads},
     records::{Records, Side},
     status::holders_id,
     write::MAX_RACES,
@@ -310,9 +310,7 @@ impl Moving<'_> {
             _ => return Ok(pair),
         };
         let (from, seen) = (pair.found[other].as_ref(), pair.found[own].as_ref());
-        // A later write of the same attempt is on its way to this side by itself.
-        let token = |it: Option<&Stored>| it.map(|it| it.record.revision.token);
-        if token(from) == token(seen) && from.is_some_and(|it| it.record.response().is_none()) {
+        if seen.zip(from).is_some_and(|(own, other)| !gives_way(own, other)) {
             return Ok(pair);
         }
         self.copy(&pair.id, from, self.sides[own], seen).await?;

@@ -119,7 +119,7 @@ impl Kind {
             Err(error) if is_unreadable(&error) => return Err(error),
             found => found?,
         };
-        let own = found.as_ref().filter(|it| entry_for(&id, it) == Some(entry));
+        let own = found.as_ref().filter(|it| entry_for(&id, &it.record) == Some(entry));
         let Some((stored, identity)) = own.and_then(|it| Some((it, identity_of(&id, it)?))) else {
             return records.refile(entry, &id, found.as_ref()).await;
         };

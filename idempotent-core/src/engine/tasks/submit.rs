@@ -61,7 +61,7 @@ where
     ) -> Result<(), Refusal> {
         let (Identity { key: target, .. }, waiting) = self.first_record(key, input)?;
         let (engine, id) = (&self.kind.engine, &target.id);
-        let entry = entry_for(id, &waiting).ok_or(Refusal::new(RefusalCode::KeyMissing))?;
+        let entry = entry_for(id, &waiting.record).ok_or(Refusal::new(RefusalCode::KeyMissing))?;
         let records = &engine.records;
         self.kind.announce().await?;
         let open = transaction.for_task(records, &engine.board.bell).await?;
@@ -179,7 +179,7 @@ impl Kind {
     }
 
     async fn enter(&self, identity: &Identity, stored: &Stored) -> Result<(), StoreError> {
-        if let Some(entry) = entry_for(&identity.key.id, stored) {
+        if let Some(entry) = entry_for(&identity.key.id, &stored.record) {
             self.engine.records.put(entry, stored.due_in(), Purpose::Accept).await?;
             self.engine.board.ring_for(self);
         }
