@@ -280,13 +280,21 @@ impl Moving<'_> {
         Err(StoreError::unavailable("the record keeps changing hands"))
     }
 
-    async fn replace(self, pair: Pair, change: Change<'_>) -> Result<bool, StoreError> {
+    async fn replace(self, mut pair: Pair, change: Change<'_>) -> Result<bool, StoreError> {
         let Some(current) = pair.current() else { return Ok(false) };
         // A stale copy may be overwritten, but not one that a live attempt failed to overwrite.
         let is_rival = |it: &Stored| {
             !change.may_replace(it) && !is_trace(&it.record) && (it.is_live() || current.is_live())
         };
-        let is_own = change.may_replace(current) && !pair.found.iter().flatten().any(is_rival);
+        let mut is_own = change.may_replace(current) && !pair.found.iter().flatten().any(is_rival);
+        // A claim that gets only half-way gives way to the new store's record, which must not be stale.
+        if let [Some(old), Some(new)] = &pair.found
+            && is_own
+            && !change.may_replace(new)
+        {
+            is_own = self.copy(&pair.id, Some(old), self.sides[1], Some(new)).await?;
+            pair.found[1] = pair.found[0].clone();
+        }
         if is_own && self.write_both(&pair, change).await? {
             return Ok(true);
         }
