@@ -28,6 +28,11 @@ fn restarts(record: &Record) -> bool {
         && record.finished_steps().next().is_none()
 }
 
+/// Steps come first, since a claim that lands late counts an attempt and has run none.
+fn progress(record: &Record) -> (usize, u32) {
+    (record.steps.len(), record.attempt)
+}
+
 pub fn old_leads(old: &Stored, new: &Stored) -> bool {
     let [a, b] = [&*old.record, &*new.record];
     let written = |it: &Stored| match it.record.is_vacant() {
@@ -45,7 +50,7 @@ pub fn old_leads(old: &Stored, new: &Stored) -> bool {
         _ if old.is_live() || new.is_live() => !new.is_live(),
         _ if is_trace(a) || is_trace(b) => !is_trace(a),
         _ if restarts(a) || restarts(b) => written(old) > written(new),
-        _ => (a.attempt, a.steps.len(), written(old)) > (b.attempt, b.steps.len(), written(new)),
+        _ => (progress(a), written(old)) > (progress(b), written(new)),
     }
 }
 
@@ -60,7 +65,7 @@ pub fn needs_copy(old: &Stored, new: Option<&Stored>) -> bool {
         !(a.is_running() && new.is_live())
     } else {
         // A live claim that follows nothing in the new store is about to be taken back.
-        !new.is_live() && (!old.is_live() || a.attempt > b.attempt || restarts(b))
+        !new.is_live() && (!old.is_live() || progress(a) > progress(b) || restarts(b))
     }
 }
 
@@ -73,7 +78,5 @@ pub fn gives_way(own: &Stored, other: &Stored) -> bool {
         return b.response().is_some();
     }
     let is_only_a_claim = own.is_live() && a.revision.sequence == 0;
-    is_only_a_claim
-        || b.response().is_some()
-        || (b.attempt, b.steps.len()) >= (a.attempt, a.steps.len())
+    is_only_a_claim || b.response().is_some() || progress(b) >= progress(a)
 }

@@ -181,9 +181,12 @@ impl Moving<'_> {
         }
     }
 
-    /// A result is given out only once the new store has it, since the next server may know no other.
+    /// A result or a task is vouched for only once the new store has it, since the next server may know no other.
     async fn answer(self, pair: Pair) -> Result<Option<Stored>, StoreError> {
-        if pair.found[0].as_ref().is_some_and(|old| old.record.response().is_some()) {
+        if pair.found[0]
+            .as_ref()
+            .is_some_and(|old| old.record.response().is_some() || old.record.task.is_some())
+        {
             self.bring_over(&pair).await.map_err(|error| error.in_use().unapplied())?;
         }
         Ok(pair.current().cloned())
