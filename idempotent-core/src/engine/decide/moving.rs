@@ -50,7 +50,7 @@ pub fn old_leads(old: &Stored, new: &Stored) -> bool {
         _ if old.is_live() || new.is_live() => !new.is_live(),
         _ if is_trace(a) || is_trace(b) => !is_trace(a),
         _ if restarts(a) || restarts(b) => written(old) > written(new),
-        _ => (progress(a), written(old)) > (progress(b), written(new)),
+        _ => (progress(a), a.hold, written(old)) > (progress(b), b.hold, written(new)),
     }
 }
 

@@ -225,11 +225,14 @@ impl Moving<'_> {
         seen: Option<&Stored>,
         change: Change<'_>,
     ) -> Result<bool, StoreError> {
+        // A save that is repeated may have dropped its body, which a side that has it keeps.
+        let saved = seen.filter(|it| change.is_made_in(it) && it.record.response().is_some());
+        let new = change.new.map(|(new, keep)| (saved.map_or(new, |it| &it.record), keep));
         let mut seen = seen.map(|it| it.record.revision);
         for _ in 0..MAX_RACES {
             let fence =
                 seen.map(|seen| change.expected.filter(|it| it.covers(seen)).unwrap_or(seen));
-            let action = match (fence, change.new) {
+            let action = match (fence, new) {
                 (Some(fence), Some((record, keep))) => Action::Replace(fence, record, keep),
                 (Some(fence), None) => Action::Delete(Some(fence)),
                 // A renewal must not bring back what its own attempt is deleting.
@@ -285,9 +288,11 @@ impl Moving<'_> {
 
     async fn replace(self, mut pair: Pair, change: Change<'_>) -> Result<bool, StoreError> {
         let Some(current) = pair.current() else { return Ok(false) };
-        // A stale copy may be overwritten, but not one that a live attempt failed to overwrite.
+        // A stale copy may be overwritten. But an attempt's claim went to both stores, so whatever
+        // else its later writes meet is no stale copy.
+        let has_owner = current.is_live() || change.purpose.is_of_running_work();
         let is_rival = |it: &Stored| {
-            !change.may_replace(it) && !is_trace(&it.record) && (it.is_live() || current.is_live())
+            !change.may_replace(it) && !is_trace(&it.record) && (it.is_live() || has_owner)
         };
         let mut is_own = change.may_replace(current) && !pair.found.iter().flatten().any(is_rival);
         // A claim that gets only half-way gives way to the new store's record, which must not be stale.
