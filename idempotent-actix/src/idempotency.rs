@@ -124,8 +124,19 @@ impl Idempotency {
     /// Serves on this store and on `old`'s together, so that the service can move with no second run.
     /// Of `old`, only its store is used. Default: no move.
     ///
-    /// Deploy this everywhere, call [`finish_move`](Self::finish_move), then deploy without it. If
-    /// either store is down, nothing new runs. Two names for one store are `not-configured`.
+    /// 1. Deploy this on every server. That deploy can be rolled back.
+    /// 2. Call [`finish_move`](Self::finish_move), until it succeeds.
+    /// 3. Deploy the new store alone.
+    ///
+    /// ```no_run
+    /// # use idempotent_actix::Idempotency;
+    /// # async fn example() -> anyhow::Result<()> {
+    /// let old = Idempotency::connect("redis://cache:6379").await?;
+    /// let idempotency = Idempotency::connect("postgres://shop@db/shop").await?.moving_from(old);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// If either store is down, nothing new runs. Two names for one store are `not-configured`.
     pub fn moving_from(mut self, old: Self) -> Self {
         self.settings_mut().engine = self.0.engine.clone().moving_from(old.0.engine.clone());
         self
@@ -138,7 +149,7 @@ impl Idempotency {
     ///
     /// # Errors
     /// If a store fails or a record is unreadable, so that one may be missing. `not-configured` if the
-    /// old store cannot list: then wait until its records have expired.
+    /// old store cannot list: then settle its held keys, and wait for the longest TTL.
     pub async fn finish_move(&self) -> Result<u64, Refusal> {
         Ok(self.0.engine.finish_move().await?)
     }

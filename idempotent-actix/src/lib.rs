@@ -35,7 +35,15 @@
 //! - [`macro@idempotent`] protects one handler, and [`IdempotencyFilter`] a route, scope or app.
 //! - [`Idempotency`] holds the store and the defaults, runs jobs, and settles stuck keys.
 //! - [`Attempt`] gives a handler its key, a key for a payment provider, and resumable steps.
-//! - [`Idempotency::task`] declares a [`Task`]: accepted work that finishes with no client.
+//!
+//! | You need to | See |
+//! |---|---|
+//! | Finish accepted work when its server dies | [`Idempotency::task`], which declares a [`Task`] |
+//! | Handle a queue's message once | [`Idempotency::run`] |
+//! | Let staff settle stuck payments and tasks | [`Dashboard`](struct.Dashboard.html), under the feature `dashboard`, or [`Idempotency::held`] |
+//! | Stop a server without cutting off its work | [`Idempotency::drain_on_signal`] |
+//! | Move a live service to another store | [`Idempotency::moving_from`] |
+//! | Forget a customer | [`Idempotency::erase`] |
 //!
 //! # Stores and features
 //!
@@ -48,7 +56,7 @@
 //! | `memcached` | `MemcachedStore` |
 //! | `encryption` | `Keyring`, which encrypts what is stored |
 //! | `dashboard` | `Dashboard`, where staff find and settle held keys |
-//! | `metrics` | Counters and histograms through the `metrics` facade |
+//! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `utoipa` | The header and the refusals, for an OpenAPI document |
 //! | `testing` | A store whose clock and faults your tests control |
 

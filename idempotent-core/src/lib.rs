@@ -24,6 +24,16 @@
 //! **claims** it and makes an **attempt**, under a **lease** that it renews. A later request with
 //! the same **fingerprint** gets a **replay**; any other gets a **refusal**.
 //!
+//! # Where to look
+//!
+//! | You need to | See |
+//! |---|---|
+//! | Handle a message once | [`Engine::run`], with a [`Job`] |
+//! | Finish accepted work when its server dies | [`Engine::task`], which declares a [`Task`] |
+//! | Let a later attempt skip what is done | [`Attempt::step`] |
+//! | Settle stuck work | [`Engine::held`], or the `Dashboard` of `idempotent-actix` |
+//! | Move a live service to another store | [`Engine::moving_from`] |
+//!
 //! # Stores and features
 //!
 //! | Feature | Adds |
@@ -34,7 +44,7 @@
 //! | `aspnet` | `AspNetRedisStore`, which shares entries with an ASP.NET Core filter |
 //! | `memcached` | `MemcachedStore` |
 //! | `encryption` | `Keyring`, which encrypts what is stored |
-//! | `metrics` | Counters and histograms through the `metrics` facade |
+//! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `testing` | A store that tests control, and the suite for stores of your own |
 
 mod engine;

@@ -53,16 +53,21 @@ mod pages {
 
     pages! {
         readme: "README.md",
-        beyond_the_header: "docs/beyond-the-header.md",
+        business_keys: "docs/business-keys.md",
         deploys: "docs/deploys.md",
-        guarantees: "docs/guarantees.md",
+        http: "docs/http.md",
+        jobs: "docs/jobs.md",
         migrating: "docs/migrating-from-aspnet.md",
-        monitoring: "docs/monitoring.md",
-        operating: "docs/operating.md",
+        moving_stores: "docs/moving-stores.md",
         options: "docs/options.md",
+        payments: "docs/payments.md",
+        privacy: "docs/privacy.md",
         recipes: "docs/recipes.md",
+        steps: "docs/steps.md",
         stores: "docs/stores.md",
+        stuck_work: "docs/stuck-work.md",
         tasks: "docs/tasks.md",
         testing: "docs/testing.md",
+        transactions: "docs/transactions.md",
     }
 }

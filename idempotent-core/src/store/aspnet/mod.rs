@@ -76,14 +76,16 @@ static HEAD: LazyLock<Script> = LazyLock::new(|| {
 
 /// A stage on the way from [`AspNetRedisStore`] to [`RedisStore`], on the same Redis.
 ///
-/// Both stages read both layouts in one script, which a sharded Redis does not allow.
+/// Both stages read both layouts in one script, which a sharded Redis does not allow. `moving_from`
+/// does the same job on any Redis, and towards any store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Handover {
     /// New keys still get C#'s layout. Deploy this everywhere first.
     Prepare,
-    /// New keys get the native layout, which C# cannot see. Once the last entry in C#'s layout
-    /// has expired, change to [`RedisStore`].
+    /// New keys get the native layout, which C# cannot see. Settle every key that was held before
+    /// this stage, and wait for the longest TTL, and at least a day if any was held. Then change to
+    /// [`RedisStore`], with the same prefix.
     Native,
 }
 
@@ -191,7 +193,7 @@ impl AspNetRedisStore {
         {
             return Err(StoreError::refusing(Refusal::not_configured(
                 "a handover reads both layouts in one script, which this sharded Redis cannot run: \
-                 remove `handover`, and see docs/migrating-from-aspnet.md",
+                 use `moving_from` in place of `handover`, as docs/migrating-from-aspnet.md shows",
             )));
         }
         let keys = [key].into_iter().chain(self.handover.map(|_| id.name())).collect();
