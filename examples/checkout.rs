@@ -13,7 +13,7 @@ use actix_web::{
     App, FromRequest, HttpRequest, HttpResponse, HttpServer, Result, dev::Payload,
     error::ErrorUnauthorized, get, post, rt::time::sleep, web,
 };
-use idempotent_actix::{Attempt, Dashboard, Idempotency, Task, idempotent};
+use idempotent_actix::{Attempt, Dashboard, Idempotency, KeyState, Lookup, Task, idempotent};
 use serde::{Deserialize, Serialize};
 
 const HINTS: &str = r#"
@@ -98,10 +98,18 @@ async fn order(
 }
 
 #[get("/api/orders/{id}")]
-async fn result(user: User, id: web::Path<String>, checkout: Checkout) -> Result<HttpResponse> {
-    Ok(match checkout.caller(&user.id).wait(&*id, Duration::ZERO).await? {
-        Some(receipt) => HttpResponse::Ok().json(receipt),
-        None => HttpResponse::Accepted().finish(),
+async fn result(
+    user: User,
+    id: web::Path<String>,
+    idempotency: web::Data<Idempotency>,
+) -> Result<HttpResponse> {
+    let lookup = Lookup::new("checkout", &*id).caller(&user.id);
+    Ok(match idempotency.status(&lookup).await?.map(|status| status.state) {
+        None => HttpResponse::NotFound().finish(),
+        Some(KeyState::Succeeded) => {
+            HttpResponse::Ok().json(idempotency.result::<Receipt>(&lookup).await?)
+        }
+        Some(state) => HttpResponse::Accepted().json(state),
     })
 }
 
@@ -130,11 +138,12 @@ async fn main() -> anyhow::Result<()> {
     let stop = idempotency.drain_on_signal(Duration::from_secs(25));
     let app = move || {
         App::new()
-            .app_data(idempotency.clone())
+            .app_data(web::Data::new(idempotency.clone()))
             .app_data(checkout.clone())
             .service((order, result))
             .service(
                 Dashboard::new("/idempotency", idempotency.clone(), common::staff)
+                    .reference("POST /api/orders", "checkout")
                     .reference("checkout", "charge"),
             )
     };

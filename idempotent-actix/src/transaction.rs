@@ -19,7 +19,7 @@ use crate::{attempt::Attempt, context::Context, http::refusal::Refusal, idempote
 /// An extractor for a PostgreSQL transaction that commits together with the stored response, or
 /// not at all. The store must be a [`PostgresStore`](crate::PostgresStore).
 ///
-/// It commits after a 2xx or 3xx, and rolls back after anything else. If the commit fails, the
+/// It commits after a 2xx or 3xx (not 307 or 308), and otherwise rolls back. If the commit fails, the
 /// client gets a refusal in place of the response. Never commit it yourself. Steps may come before
 /// the first call to [`connection`](Self::connection), but not after it.
 ///

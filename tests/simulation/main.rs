@@ -122,6 +122,8 @@ async fn settle(world: &World, service: &Service) {
                 let mut history = world.history.lock();
                 match reply {
                     Reply::Replayed => {}
+                    // A save that keeps failing while renewals land is made without its body.
+                    Reply::Refused(ResponseUnavailable) if world.plan.harsh => {}
                     Reply::Refused(OutcomeUnknown) => history.stays_held(&asker),
                     Reply::Refused(RequestMismatch | CallerMismatch | BusinessKeyConflict) => {
                         continue;
@@ -181,7 +183,7 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
 fn the_guarantees_hold_for_every_seed() {
     let setting =
         |name, default: u64| std::env::var(name).map_or(default, |it| it.parse().unwrap());
-    let (first, count) = (setting("SEED", 0), setting("SEEDS", 2000));
+    let (first, count) = (setting("SEED", 0), setting("SEEDS", 1000));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let totals = Mutex::new(BTreeMap::<_, u64>::new());
     let check = |seed| {

@@ -70,12 +70,13 @@ pub fn filled_in(page: &str, body: &str) -> String {
     let mut fields = Vec::from_iter(
         hidden.iter().map(|(name, value)| (&**name, &**value)).filter(|it| it.0 != "token"),
     );
-    fields.extend([
+    let typed = [
         ("status", "201"),
         ("content_type", "application/json"),
         ("body", body),
         ("why", "I asked"),
-    ]);
+    ];
+    fields.extend(typed.into_iter().filter(|typed| hidden.iter().all(|it| it.0 != typed.0)));
     encoded(&fields)
 }
 

@@ -1,12 +1,12 @@
 //! A service moves to another store with no second run.
 
-use std::time::Duration;
+use std::{future::pending, time::Duration};
 
-use futures::future::join_all;
+use futures::{FutureExt, future::join_all};
 use idempotent_actix::{
-    AspNetRedisStore, Idempotency, Lookup, MemoryStore, RefusalCode, testing::TestStore,
+    AspNetRedisStore, Idempotency, KeyState, Lookup, MemoryStore, RefusalCode, testing::TestStore,
 };
-use idempotent_core::{Engine, Job, OnUnknown, PostgresStore};
+use idempotent_core::{Attempt, Engine, Job, OnUnknown, PostgresStore};
 use idempotent_tests::{
     jobs::{all_are, engine_at, fix_for, guid, run, summary},
     ledger::Ledger,
@@ -61,6 +61,46 @@ async fn all_that_only_the_old_store_has_comes_over_with_its_time() {
         after.status(&Lookup::new("POST /invoice/{user}", "paid").caller(7)).await.unwrap(),
         None
     );
+}
+
+/// The old store, the new one, and a service on the old alone, on both and on the new alone.
+fn stages() -> ([TestStore; 2], [Engine; 3]) {
+    let stores = [TestStore::new(), TestStore::new()];
+    let [old, new] = stores.clone().map(Engine::new);
+    let both = Engine::new(stores[1].clone()).moving_from(old.clone());
+    (stores, [old, both, new])
+}
+
+#[tokio::test]
+async fn a_result_never_gives_way_to_a_claim_that_got_half_way() {
+    let (_, [old, both, new]) = stages();
+    let job = || Job::new("job", 1).caller(7);
+    let mut half_way = Box::pin(old.run(job(), async |_| pending::<Result<u32, ()>>().await));
+    assert!(half_way.as_mut().now_or_never().is_none());
+    assert_eq!(summary(&new.run(job(), async |_| Ok::<_, ()>(1)).await), "ran");
+    let _ = both.erase(7).await;
+    let status = new.status(&Lookup::new("job", 1).caller(7)).await.unwrap().unwrap();
+    assert_eq!(status.state, KeyState::Succeeded);
+}
+
+#[tokio::test]
+async fn what_the_new_store_alone_knows_of_a_task_is_not_undone() {
+    let (stores, [_, both, new]) = stages();
+    let fails_once =
+        async |attempt: Attempt, n: u32| attempt.follows_unknown().then_some(n).ok_or("no");
+    let parked = both.task("task", fails_once).attempts(1).start();
+    parked.submit(1, &21).await.unwrap();
+    until("it is parked", async || both.count_held().await.unwrap() == 1).await;
+    assert!(both.drain(LONG).await);
+
+    let lookup = Lookup::new("task", 1);
+    assert!(new.release(&lookup).await.unwrap());
+    assert_eq!(both.status(&lookup).await.unwrap().unwrap().state, KeyState::Waiting);
+    let task = new.task("task", fails_once).ttl(Duration::from_secs(60)).start();
+    assert_eq!(task.wait(1, LONG).await.unwrap(), Some(21));
+    assert_eq!(both.result(&lookup).await.unwrap(), Some(21));
+    stores.iter().for_each(|store| store.advance(Duration::from_secs(2 * 86_400)));
+    assert_eq!(both.status(&lookup).await.unwrap(), None, "it would run again");
 }
 
 #[tokio::test]
@@ -160,6 +200,20 @@ async fn the_aspnet_layout_is_left_on_a_cluster() {
     let cluster = Cluster::start().await;
     let old = Engine::new(AspNetRedisStore::from_url(&cluster.address()).unwrap());
     is_left_by_waiting(old, engine_at(&cluster.address()), true).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_held_key_that_is_missed_is_told_before_the_list_that_cannot_be_made() {
+    let redis = Redis::start().await;
+    let old = Engine::new(AspNetRedisStore::from_url(&redis.url()).unwrap());
+    let job = Job::new("job", guid(1)).on_unknown(OnUnknown::Hold);
+    assert_eq!(summary(&old.run(job, async |_| Err::<u32, _>(())).await), "failed");
+    let name = &redis.keys().await[0];
+    let data: String = redis.query(&["HGET", name, "data"]).await;
+    redis.query::<()>(&["HSET", name, "data", &data[..data.len() - 4]]).await;
+    let moving = engine_at(&redis.url()).moving_from(old);
+    assert_eq!(moving.finish_move().await.unwrap_err().code(), RefusalCode::RecordUnreadable);
 }
 
 #[tokio::test]

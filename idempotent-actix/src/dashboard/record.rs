@@ -29,6 +29,10 @@ impl Record<'_> {
         Query { caller: caller.into(), ..Query::of(View::Erase) }.link()
     }
 
+    fn link_to_task(&self, key: &str, row: &Row) -> String {
+        Query { key: key.into(), caller: row.caller.clone(), ..Query::of(View::Search) }.link()
+    }
+
     fn link_to_settle(&self, view: View, row: &Row) -> String {
         Query { view, outcome: row.mark(), done: String::new(), ..self.query.clone() }.link()
     }

@@ -89,8 +89,9 @@ impl Row {
     fn of_status(name: String, status: KeyStatus) -> Self {
         let (place, operation, key, caller, note, last_error, started, next_try, entry) =
             Default::default();
-        let (state, expires, steps) =
-            (word(status.state), status.expires_at.into(), Vec::from_iter(status.last_step));
+        let state =
+            if status.response_status == Some(202) { "Accepted" } else { word(status.state) };
+        let (expires, steps) = (status.expires_at.into(), Vec::from_iter(status.last_step));
         let KeyStatus { attempt, response_status, .. } = status;
         Self {
             place,

@@ -102,6 +102,11 @@ impl Admin<'_> {
         if let Some((operation, result)) = operation.as_ref().zip(result.as_ref()) {
             self.1.readers.check(operation, result)?;
         }
+        if first.record.task.is_some() && result.as_ref().is_some_and(|it| it.status() >= 400) {
+            return Err(Refusal::not_configured(
+                "a task ends in a result, so give it the status 200",
+            ));
+        }
         let kind = if result.is_some() { EventKind::Resolve } else { EventKind::Release };
         let event = Event { record: Some(authority.name()), operation, ..self.1.actor.event(kind) };
         let about = Vec::from_iter(found.iter().map(|(id, _)| id.hash()));

@@ -23,7 +23,8 @@ pub enum KeyState {
     Succeeded,
     /// An error is stored, or the last attempt gave up after saving steps.
     Failed,
-    /// The last attempt died, panicked or ended in an error that was not stored.
+    /// The last attempt died, panicked or ended in an error that was not stored. A task in this state
+    /// is parked.
     Unknown,
     /// A task waits for its first attempt, or its next.
     Waiting,

@@ -9,9 +9,11 @@ use std::{
     time::Duration,
 };
 
-use actix_web::{HttpResponse, post};
+use actix_web::{HttpResponse, post, web};
 use futures::TryStreamExt;
-use idempotent_actix::{Attempt, EventKind, IdempotencyFilter, Lookup, MemoryStore, idempotent};
+use idempotent_actix::{
+    Attempt, EventKind, IdempotencyFilter, Lookup, MemoryStore, Task, idempotent,
+};
 use idempotent_tests::{
     process::{Process, free_port},
     proxy::Proxy,
@@ -360,4 +362,35 @@ async fn in_chromium_behind_nginx_a_form_outlasts_the_end_of_a_sign_in() {
 
     let forged = dashboard.post(PATH).header("Sec-Fetch-Site", "same-origin");
     forged.body(FORM, "action=erase&caller=7&is_resent=true").send().await.is("403");
+}
+
+#[tokio::test]
+async fn a_202_is_not_called_a_success_and_leads_to_its_task() {
+    #[post("/orders")]
+    #[idempotent(caller = 7)]
+    async fn order(attempt: Attempt, task: web::Data<Task<(), u32>>) -> HttpResponse {
+        task.caller(7).submit(attempt.derived_key("checkout"), &()).await.unwrap();
+        HttpResponse::Accepted().finish()
+    }
+    let (idempotency, _, dashboard) = start();
+    let fails = async |_: Attempt, (): ()| Err::<u32, _>("no");
+    let task = web::Data::new(idempotency.task("checkout", fails).attempts(1).start());
+    let shared = idempotency.clone();
+    let shop = Server::bare(true, move |app| {
+        app.app_data(shared.clone()).app_data(task.clone()).service(order);
+    });
+    shop.keyed("/orders", "k").await.is("202");
+    until("it is parked", async || idempotency.count_held().await.unwrap() == 1).await;
+
+    let place = [("operation", "POST /orders"), ("key", "k"), ("caller", "7")];
+    let record =
+        text(&dashboard, &[&place[..], &[("view", "record"), ("label", "checkout")]].concat())
+            .await;
+    assert!(record.contains(">Accepted<") && !record.contains(">Succeeded<"), "{record}");
+    let found = open(&dashboard, &after(&record, "class=\"task\" href=\"")).await.text();
+    assert!(found.contains(">Parked<"), "{found}");
+
+    let held: Vec<_> = idempotency.held().try_collect().await.unwrap();
+    let failure = HttpResponse::InternalServerError().json(1);
+    assert!(idempotency.resolve(&held[0].lookup(), failure).await.is_err());
 }

@@ -28,9 +28,10 @@ fn restarts(record: &Record) -> bool {
         && record.finished_steps().next().is_none()
 }
 
-/// Steps come first, since a claim that lands late counts an attempt and has run none.
-fn progress(record: &Record) -> (usize, u32) {
-    (record.steps.len(), record.attempt)
+/// Steps come first, since a claim that lands late counts an attempt and has run none. A task's
+/// release comes last.
+fn progress(record: &Record) -> (usize, u32, u32) {
+    (record.steps.len(), record.attempt, record.task.as_ref().map_or(0, |it| it.earlier_attempts))
 }
 
 pub fn old_leads(old: &Stored, new: &Stored) -> bool {
@@ -69,8 +70,13 @@ pub fn needs_copy(old: &Stored, new: Option<&Stored>) -> bool {
     }
 }
 
+/// Whether the old store has a task that has ended in the new. It would outlast the result, and run again.
+pub fn has_ended_since(old: &Stored, new: &Stored) -> bool {
+    old.record.task.is_some() && !old.is_live() && new.record.response().is_some()
+}
+
 /// Whether a record whose change was not taken is to be replaced by the `other` store's. It is not
-/// where that would forget an attempt or a step.
+/// where that would forget a result, an attempt or a step.
 pub fn gives_way(own: &Stored, other: &Stored) -> bool {
     let (a, b) = (&*own.record, &*other.record);
     if a.revision.token == b.revision.token {
@@ -78,5 +84,6 @@ pub fn gives_way(own: &Stored, other: &Stored) -> bool {
         return b.response().is_some();
     }
     let is_only_a_claim = own.is_live() && a.revision.sequence == 0;
-    is_only_a_claim || b.response().is_some() || progress(b) >= progress(a)
+    b.response().is_some()
+        || a.response().is_none() && (is_only_a_claim || progress(b) >= progress(a))
 }

@@ -38,7 +38,8 @@ pub(in crate::engine) async fn finish(records: &Records) -> Result<u64, Refusal>
             match brought {
                 Ok(is_copied) => (seen, copied) = (seen + 1, copied + u64::from(is_copied)),
                 Err(error) if is_unreadable(&error) => unreadable = Some(error),
-                Err(error) => return Err(error.into()),
+                // That the store cannot list the rest may be expected, and must not hide a missed record.
+                Err(error) => return Err(unreadable.unwrap_or(error).into()),
             }
             if logged_at.elapsed() > LOG_EVERY {
                 tracing::info!(seen, copied, "the move goes on");

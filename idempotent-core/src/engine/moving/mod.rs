@@ -18,7 +18,7 @@ use std::{
 use futures::future::join;
 
 use super::{
-    decide::moving::{gives_way, is_same_write, is_trace, needs_copy, old_leads},
+    decide::moving::{gives_way, has_ended_since, is_same_write, is_trace, needs_copy, old_leads},
     records::{Records, Side},
     status::holders_id,
     write::MAX_RACES,
@@ -183,12 +183,16 @@ impl Moving<'_> {
 
     /// A result or a task is vouched for only once the new store has it, since the next server may know no other.
     async fn answer(self, pair: Pair) -> Result<Option<Stored>, StoreError> {
-        if pair.found[0]
-            .as_ref()
-            .is_some_and(|old| old.record.response().is_some() || old.record.task.is_some())
-        {
-            self.bring_over(&pair).await.map_err(|error| error.in_use().unapplied())?;
-        }
+        let levelled = match &pair.found {
+            [Some(old), Some(new)] if has_ended_since(old, new) => {
+                self.copy(&pair.id, Some(new), self.sides[0], Some(old)).await.map(drop)
+            }
+            [Some(old), _] if old.record.response().is_some() || old.record.task.is_some() => {
+                self.bring_over(&pair).await.map(drop)
+            }
+            _ => Ok(()),
+        };
+        levelled.map_err(|error| error.in_use().unapplied())?;
         Ok(pair.current().cloned())
     }
 
