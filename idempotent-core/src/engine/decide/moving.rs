@@ -28,6 +28,10 @@ fn restarts(record: &Record) -> bool {
         && record.finished_steps().next().is_none()
 }
 
+fn is_first_write(record: &Record) -> bool {
+    record.is_running() && record.revision.sequence == 0
+}
+
 /// Steps come first, since a claim that lands late counts an attempt and has run none. A task's
 /// release comes last.
 fn progress(record: &Record) -> (usize, u32, u32) {
@@ -51,6 +55,8 @@ pub fn old_leads(old: &Stored, new: &Stored) -> bool {
         _ if old.is_live() || new.is_live() => !new.is_live(),
         _ if is_trace(a) || is_trace(b) => !is_trace(a),
         _ if restarts(a) || restarts(b) => written(old) > written(new),
+        // It may have got only half-way, and then its owner may yet take it back.
+        _ if is_first_write(a) => (progress(a), a.hold) > (progress(b), b.hold),
         _ => (progress(a), a.hold, written(old)) > (progress(b), b.hold, written(new)),
     }
 }
@@ -83,7 +89,7 @@ pub fn gives_way(own: &Stored, other: &Stored) -> bool {
         // Any other later write of the same attempt is on its way to both stores.
         return b.response().is_some();
     }
-    let is_only_a_claim = own.is_live() && a.revision.sequence == 0;
+    let is_only_a_claim = own.is_live() && is_first_write(a);
     b.response().is_some()
         || a.response().is_none() && (is_only_a_claim || progress(b) >= progress(a))
 }
