@@ -179,6 +179,9 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
     )
 }
 
+/// Seeds that meet a rare race during a move.
+const RARE: [u64; 9] = [42448, 139737, 171507, 265679, 300973, 350367, 366481, 504761, 574450];
+
 #[test]
 fn the_guarantees_hold_for_every_seed() {
     let setting =
@@ -203,6 +206,7 @@ fn the_guarantees_hold_for_every_seed() {
             scope.spawn(move || (first + thread..first + count).step_by(threads).for_each(check));
         }
     });
+    RARE.into_iter().filter(|_| first == 0).for_each(check);
     let totals = totals.into_inner();
     println!("{count} seeds: {totals:?}");
     for what in [

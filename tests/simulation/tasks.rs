@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::TryStreamExt;
-use idempotent_core::{Attempt, Engine, OnUnknown, Task};
+use idempotent_core::{Attempt, Engine, OnUnknown, RefusalCode, Task};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -94,14 +94,14 @@ pub async fn client(world: Arc<World>, services: super::Services) {
 pub async fn settle(world: &World, service: &Service) {
     let held: Vec<_> = service.engine.held().try_collect().await.unwrap();
     for key in 0..3 {
-        let result = service.task.wait(key, ms(0)).await.ok().flatten();
+        let has_result = match service.task.wait(key, ms(0)).await {
+            Ok(result) => result == Some(key),
+            Err(refusal) => world.plan.harsh && refusal.code() == RefusalCode::ResponseUnavailable,
+        };
         let is_parked = held.iter().any(|it| it.is_task() && it.key() == Some(&key.to_string()));
         let mut history = world.history.lock();
         let is_accepted = history.tasks.get(&key).is_some_and(|it| it.is_accepted);
         history.note(if is_parked { "parked" } else { "not-parked" }, key as usize);
-        history.require(
-            !is_accepted || is_parked || result == Some(key),
-            "an accepted task has not ended",
-        );
+        history.require(!is_accepted || is_parked || has_result, "an accepted task has not ended");
     }
 }

@@ -113,7 +113,7 @@ impl<'a> Claim<'a> {
 
     async fn end(mut self, new: Option<(Record, Duration)>) {
         let write = self.write_over(self.record.revision, new);
-        self.may_have_landed = write.send(&self.engine.records, Purpose::Other).await.is_err();
+        self.may_have_landed = write.send(&self.engine.records, Purpose::Undo).await.is_err();
     }
 
     fn write_over(&self, expected: Revision, new: Option<(Record, Duration)>) -> Write {

@@ -49,7 +49,9 @@ pub(crate) enum Purpose {
     Save,
     /// Records how a task's attempt ended. It must outlast a failover, since its entry then goes.
     Finish,
-    /// A read, a support call, or taking a claim back.
+    /// Ends a claim under which no work has run.
+    Undo,
+    /// A read, or a support call.
     Other,
 }
 

@@ -28,14 +28,15 @@ fn restarts(record: &Record) -> bool {
         && record.finished_steps().next().is_none()
 }
 
-fn is_first_write(record: &Record) -> bool {
-    record.is_running() && record.revision.sequence == 0
-}
-
 /// Steps come first, since a claim that lands late counts an attempt and has run none. A task's
 /// release comes last.
 fn progress(record: &Record) -> (usize, u32, u32) {
     (record.steps.len(), record.attempt, record.task.as_ref().map_or(0, |it| it.earlier_attempts))
+}
+
+/// A claim or a renewal that got only half-way may be later than the write that ended its attempt.
+fn rank(record: &Record) -> impl Ord {
+    (progress(record), record.hold, !record.is_running())
 }
 
 pub fn old_leads(old: &Stored, new: &Stored) -> bool {
@@ -45,7 +46,8 @@ pub fn old_leads(old: &Stored, new: &Stored) -> bool {
         false => it.due_in(),
     };
     match (a.response().is_some(), b.response().is_some()) {
-        (true, false) => true,
+        // A result that got only half-way may yet be outdone by the attempt that took over.
+        (true, false) => !new.is_live() || a.revision.token == b.revision.token,
         (false, true) => false,
         _ if a.revision.token == b.revision.token => {
             (a.revision.sequence, a.hold, old.expires_in)
@@ -55,9 +57,11 @@ pub fn old_leads(old: &Stored, new: &Stored) -> bool {
         _ if old.is_live() || new.is_live() => !new.is_live(),
         _ if is_trace(a) || is_trace(b) => !is_trace(a),
         _ if restarts(a) || restarts(b) => written(old) > written(new),
-        // It may have got only half-way, and then its owner may yet take it back.
-        _ if is_first_write(a) => (progress(a), a.hold) > (progress(b), b.hold),
-        _ => (progress(a), a.hold, written(old)) > (progress(b), b.hold, written(new)),
+        // The key was freed in between, so its attempts were counted afresh.
+        _ if a.checks != b.checks => {
+            (a.steps.len(), a.hold, written(old)) > (b.steps.len(), b.hold, written(new))
+        }
+        _ => rank(a).cmp(&rank(b)).then(written(old).cmp(&written(new))).is_gt(),
     }
 }
 
@@ -83,13 +87,14 @@ pub fn has_ended_since(old: &Stored, new: &Stored) -> bool {
 
 /// Whether a record whose change was not taken is to be replaced by the `other` store's. It is not
 /// where that would forget a result, an attempt or a step.
-pub fn gives_way(own: &Stored, other: &Stored) -> bool {
+pub fn gives_way(own: &Stored, other: &Stored, is_undone: bool) -> bool {
     let (a, b) = (&*own.record, &*other.record);
     if a.revision.token == b.revision.token {
         // Any other later write of the same attempt is on its way to both stores.
         return b.response().is_some();
     }
-    let is_only_a_claim = own.is_live() && is_first_write(a);
+    let is_only_a_claim =
+        (own.is_live() || is_undone) && a.is_running() && a.revision.sequence == 0;
     b.response().is_some()
         || a.response().is_none() && (is_only_a_claim || progress(b) >= progress(a))
 }

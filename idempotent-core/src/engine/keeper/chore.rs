@@ -95,12 +95,12 @@ impl Backlog {
         loop {
             let tokens = self.strays.lock().get(&id.hash()).cloned().unwrap_or_default();
             let reply =
-                records.call(id, Action::Insert(vacant, VACANT_FOR), Purpose::Other, None).await?;
+                records.call(id, Action::Insert(vacant, VACANT_FOR), Purpose::Undo, None).await?;
             let found = reply.found.map(|it| it.record.revision);
             if let Some(stray) = found.filter(|it| it.sequence == 0 && tokens.contains(&it.token)) {
                 vacant.revision.token = stray.token;
                 let replace = Action::Replace(stray, vacant, VACANT_FOR);
-                if !records.call(id, replace, Purpose::Other, None).await?.changed {
+                if !records.call(id, replace, Purpose::Undo, None).await?.changed {
                     continue;
                 }
             }
@@ -188,7 +188,7 @@ impl Chore {
             Self::Vacate(id, vacant) => backlog.vacate(records, id, vacant).await,
             Self::Undo(writes) => {
                 while let Some(write) = writes.first() {
-                    write.send(records, Purpose::Other).await?;
+                    write.send(records, Purpose::Undo).await?;
                     writes.remove(0);
                 }
                 Ok(())

@@ -55,6 +55,17 @@ struct Pair {
 }
 
 impl Pair {
+    /// A task's later copy counts the attempts of both, since it may lead by a step alone.
+    fn new(id: RecordId, mut found: [Option<Stored>; 2]) -> Self {
+        if let [Some(old), Some(new)] = &mut found {
+            let (later, earlier) = if old_leads(old, new) { (old, new) } else { (new, old) };
+            if later.record.task.is_some() && earlier.record.task.is_some() {
+                later.record.attempt = later.record.attempt.max(earlier.record.attempt);
+            }
+        }
+        Self { id, found }
+    }
+
     fn current(&self) -> Option<&Stored> {
         match &self.found {
             [Some(old), Some(new)] => Some(if old_leads(old, new) { old } else { new }),
@@ -72,6 +83,10 @@ struct Change<'a> {
 }
 
 impl Change<'_> {
+    fn is_undo(self) -> bool {
+        self.purpose == Purpose::Undo
+    }
+
     fn is_made_in(self, found: &Stored) -> bool {
         self.new.is_some_and(|(new, _)| is_same_write(new, &found.record))
     }
@@ -176,7 +191,7 @@ impl Moving<'_> {
                 {
                     id = full
                 }
-                _ => return Ok(Pair { id, found }),
+                _ => return Ok(Pair::new(id, found)),
             }
         }
     }
@@ -294,7 +309,8 @@ impl Moving<'_> {
         let Some(current) = pair.current() else { return Ok(false) };
         // A stale copy may be overwritten. But an attempt's claim went to both stores, so whatever
         // else its later writes meet is no stale copy.
-        let has_owner = current.is_live() || change.purpose.is_of_running_work();
+        let has_owner =
+            current.is_live() || change.purpose.is_of_running_work() || change.is_undo();
         let is_rival = |it: &Stored| {
             !change.may_replace(it) && !is_trace(&it.record) && (it.is_live() || has_owner)
         };
@@ -330,7 +346,7 @@ impl Moving<'_> {
             _ => return Ok(pair),
         };
         let (from, seen) = (pair.found[other].as_ref(), pair.found[own].as_ref());
-        if seen.zip(from).is_some_and(|(own, other)| !gives_way(own, other)) {
+        if seen.zip(from).is_some_and(|(own, other)| !gives_way(own, other, change.is_undo())) {
             return Ok(pair);
         }
         self.copy(&pair.id, from, self.sides[own], seen).await?;
