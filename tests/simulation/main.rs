@@ -180,7 +180,8 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
 }
 
 /// Seeds that meet a rare race during a move.
-const RARE: [u64; 9] = [42448, 139737, 171507, 265679, 300973, 350367, 366481, 504761, 574450];
+const RARE: [u64; 11] =
+    [42448, 139737, 171507, 265679, 299909, 300973, 308981, 350367, 366481, 504761, 574450];
 
 #[test]
 fn the_guarantees_hold_for_every_seed() {

@@ -41,6 +41,7 @@ fn rank(record: &Record) -> impl Ord {
 
 pub fn old_leads(old: &Stored, new: &Stored) -> bool {
     let [a, b] = [&*old.record, &*new.record];
+    let request = |it: &Record| (it.checks, it.marks.credentials, it.marks.parameters);
     let written = |it: &Stored| match it.record.is_vacant() {
         true => due_in(it.expires_in) - due_in(VACANT_FOR),
         false => it.due_in(),
@@ -57,8 +58,8 @@ pub fn old_leads(old: &Stored, new: &Stored) -> bool {
         _ if old.is_live() || new.is_live() => !new.is_live(),
         _ if is_trace(a) || is_trace(b) => !is_trace(a),
         _ if restarts(a) || restarts(b) => written(old) > written(new),
-        // The key was freed in between, so its attempts were counted afresh.
-        _ if a.checks != b.checks => {
+        // The key was freed and used for another request, so its attempts were counted afresh.
+        _ if request(a) != request(b) => {
             (a.steps.len(), a.hold, written(old)) > (b.steps.len(), b.hold, written(new))
         }
         _ => rank(a).cmp(&rank(b)).then(written(old).cmp(&written(new))).is_gt(),

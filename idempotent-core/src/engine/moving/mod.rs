@@ -346,7 +346,8 @@ impl Moving<'_> {
             _ => return Ok(pair),
         };
         let (from, seen) = (pair.found[other].as_ref(), pair.found[own].as_ref());
-        if seen.zip(from).is_some_and(|(own, other)| !gives_way(own, other, change.is_undo())) {
+        let is_undone = |own| change.is_undo() && !change.is_made_in(own);
+        if seen.zip(from).is_some_and(|(own, other)| !gives_way(own, other, is_undone(own))) {
             return Ok(pair);
         }
         self.copy(&pair.id, from, self.sides[own], seen).await?;
