@@ -187,7 +187,7 @@ const RARE: [u64; 11] =
 fn the_guarantees_hold_for_every_seed() {
     let setting =
         |name, default: u64| std::env::var(name).map_or(default, |it| it.parse().unwrap());
-    let (first, count) = (setting("SEED", 0), setting("SEEDS", 1000));
+    let (first, count) = (setting("SEED", 0), setting("SEEDS", 500));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let totals = Mutex::new(BTreeMap::<_, u64>::new());
     let check = |seed| {

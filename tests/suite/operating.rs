@@ -291,7 +291,7 @@ async fn each_settlement_is_logged_by_name_and_a_status_has_its_expiry() {
         let _ = idempotency.run(job, async |_| Err::<(), _>(())).await;
     }
     let entries = listed(&idempotency).await;
-    assert!(idempotency.resolve(&entries[0].lookup(), receipt()).await.unwrap());
+    assert!(idempotency.resolve(&entries[0].lookup(), HttpResponse::Ok().json(())).await.unwrap());
     assert!(idempotency.release(&entries[1].lookup()).await.unwrap());
     for (entry, action) in entries.iter().zip(["resolve", "release"]) {
         let line = format!("settled a key record=\"{}\" action=\"{action}\"", entry.name());

@@ -154,6 +154,12 @@ impl Cluster {
             state.contains("state=online") && !state.contains("online,offset=0,")
         })
         .await;
+        // A node lists a replica only once gossip has told it that the replica has data.
+        let lists = async || {
+            let slots: deadpool_redis::redis::Value = primary.query(&["CLUSTER", "SLOTS"]).await;
+            format!("{slots:?}").contains(&format!("int({})", replica.port))
+        };
+        until("its primary lists the replica", lists).await;
         (cluster, replica)
     }
 
