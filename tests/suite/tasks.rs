@@ -57,6 +57,8 @@ async fn flaky(attempt: Attempt, failures: u32) -> anyhow::Result<(u32, u32)> {
 
 /// One server only submits, and the other takes.
 pub async fn keeps_tasks(submitter: Idempotency, taker: Idempotency) {
+    // The burst queues on two rows, which takes a while on a busy machine.
+    let submitter = submitter.store_timeout_ms(20_000);
     let submit = submitter.task("flaky", flaky).concurrency(0).start();
     let burst = [1, 2].repeat(60).into_iter().map(async |key| submit.submit(key, &(key - 1)).await);
     futures::future::try_join_all(burst).await.unwrap();

@@ -115,9 +115,11 @@ impl Redis {
         String::from_utf8_lossy(&values.concat()).into_owned()
     }
 
-    /// All but the index.
+    /// All but the index, and the keys with which the store finds out whether this is one keyspace.
     pub async fn keys(&self) -> Vec<String> {
         let all: Vec<String> = self.query(&["KEYS", "*"]).await;
-        all.into_iter().filter(|name| !name.ends_with(":index")).collect()
+        all.into_iter()
+            .filter(|name| !name.ends_with(":index") && !name.contains(":probe-"))
+            .collect()
     }
 }
