@@ -241,8 +241,7 @@ fn it_fails_without_fencing_and_without_renewal() {
         (Removed::Fencing, "a stored result was overwritten or deleted"),
         (Removed::Renewal, "two runs at a time"),
     ] {
-        let broken: Vec<_> = (0..200).filter_map(|seed| simulate(seed, removed).1.broken).collect();
-        println!("without {removed:?}: {} of 200 seeds fail", broken.len());
-        assert!(broken.contains(&rule), "{broken:?}");
+        let breaks_it = |seed| simulate(seed, removed).1.broken == Some(rule);
+        assert!((0..200).any(breaks_it), "no seed finds that {removed:?} is missing");
     }
 }
