@@ -72,6 +72,16 @@ fn stages() -> ([TestStore; 2], [Engine; 3]) {
 }
 
 #[tokio::test]
+async fn a_call_that_fails_does_not_end_the_move() {
+    let (stores, [old, both, new]) = stages();
+    assert_eq!(both.finish_move().await.unwrap(), 0);
+    all_are("ran", &old, 0..10).await;
+    (0..3).for_each(|_| stores[1].fail_next_call());
+    assert_eq!(both.finish_move().await.unwrap(), 10);
+    all_are("replayed", &new, 0..10).await;
+}
+
+#[tokio::test]
 async fn a_result_never_gives_way_to_a_claim_that_got_half_way() {
     let (_, [old, both, new]) = stages();
     let job = || Job::new("job", 1).caller(7);

@@ -24,6 +24,7 @@ use idempotent_tests::{
     memcached::Memcached,
     pause,
     postgres::Postgres,
+    proxy::Proxy,
     redis::Redis,
     shards::Twemproxy,
     topology::{Cluster, Sentinels},
@@ -300,6 +301,28 @@ async fn a_task_that_no_server_can_open_is_counted() {
     sealed.task("flaky", flaky).concurrency(0).start().submit(1, &0).await.unwrap();
     redis.idempotency().task("flaky", flaky).start();
     parked(&redis.idempotency()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
+async fn a_burst_on_a_row_that_was_locked_does_not_queue_one_by_one() {
+    let postgres = Postgres::start().await;
+    let (proxy, pool) = tokio::join!(Proxy::to(postgres.port), postgres.pool(1));
+    let connected = Idempotency::connect(Postgres::url_at(proxy.port)).await.unwrap();
+    let start =
+        || connected.clone().store_timeout_ms(8000).task("flaky", flaky).concurrency(0).start();
+    start().submit(1, &0).await.unwrap();
+    let mut other = pool.begin().await.unwrap();
+    sqlx::query("SELECT FROM idempotent_index FOR UPDATE").execute(&mut *other).await.unwrap();
+    proxy.delay_replies(100);
+    // Each begins by announcing the task's name, in one row.
+    let submit = start();
+    let burst = futures::future::try_join_all((0..2000).map(|_| submit.submit(1, &0)));
+    let unlock = async {
+        pause(2000).await;
+        other.rollback().await.unwrap();
+    };
+    assert_eq!(tokio::join!(burst, unlock).0.unwrap().len(), 2000);
 }
 
 #[tokio::test]

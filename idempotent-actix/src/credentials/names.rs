@@ -32,13 +32,13 @@ static CSRF: Words = Words::new(|| words("csrf xsrf antiforgery"));
 
 /// A gateway's stable ids, and the headers and cookies beside them that it signs or issues afresh.
 #[rustfmt::skip]
-const GATEWAYS: [(&str, &str); 6] = [
-    ("x-ms-client-principal-id", "x-ms-client-principal x-ms-token-* AppServiceAuthSession*"),
-    ("x-amzn-oidc-identity", "x-amzn-oidc-data x-amzn-oidc-accesstoken AWSELBAuthSessionCookie*"),
-    ("x-goog-authenticated-user-id", "x-goog-iap-jwt-assertion GCP_IAAP_* __Host-GCP_IAP_*"),
-    ("cf-access-authenticated-user-email", "cf-access-jwt-assertion CF_Authorization"),
-    ("x-forwarded-user", "x-forwarded-access-token _oauth2_proxy*"),
-    ("x-auth-request-user", "x-auth-request-access-token _oauth2_proxy*"),
+const GATEWAYS: [(&str, &[&str]); 6] = [
+    ("x-ms-client-principal-id", &["x-ms-client-principal", "x-ms-token-*", "AppServiceAuthSession*"]),
+    ("x-amzn-oidc-identity", &["x-amzn-oidc-data", "x-amzn-oidc-accesstoken", "AWSELBAuthSessionCookie*"]),
+    ("x-goog-authenticated-user-id", &["x-goog-iap-jwt-assertion", "GCP_IAAP_*", "__Host-GCP_IAP_*"]),
+    ("cf-access-authenticated-user-email", &["cf-access-jwt-assertion", "CF_Authorization"]),
+    ("x-forwarded-user", &["x-forwarded-access-token", "_oauth2_proxy*"]),
+    ("x-auth-request-user", &["x-auth-request-access-token", "_oauth2_proxy*"]),
 ];
 
 /// The cookies of load balancers, bot protection and analytics.
@@ -58,6 +58,13 @@ const OTHERS_COOKIES: &[&str] = &[
 
 /// `name` is in lower case.
 pub(super) fn is_credential(name: &str, headers: &HeaderMap) -> bool {
+    // Nearly every request has these, so they are spared the search.
+    match name {
+        "authorization" => return true,
+        "accept" | "accept-encoding" | "content-length" | "content-type" | "idempotency-key"
+        | "user-agent" => return false,
+        _ => {}
+    }
     let joined = joined(name);
     if !has(&WHO, &joined) {
         return false;
@@ -94,7 +101,7 @@ fn is_among<'a>(patterns: impl Iterator<Item = &'a str>, name: &str) -> bool {
 
 fn is_beside_stable_id(name: &str, headers: &HeaderMap) -> bool {
     let has_id = |id| headers.get(id).is_some_and(|value| !value.is_empty());
-    GATEWAYS.iter().any(|(id, fresh)| has_id(*id) && is_among(fresh.split(' '), name))
+    GATEWAYS.iter().any(|(id, fresh)| is_among(fresh.iter().copied(), name) && has_id(*id))
 }
 
 /// A certificate's hash, serial number and dates rotate. They count only where nothing names it.

@@ -248,8 +248,10 @@ impl Lease {
             }
         };
         let business = identity.business.as_deref().zip(claims.business.as_ref());
-        let business = business.map(|(target, claim)| write(target, claim, state.clone()));
-        business.into_iter().chain([write(&identity.key, &claims.key, state)]).collect()
+        let Some((target, claim)) = business else {
+            return vec![write(&identity.key, &claims.key, state)];
+        };
+        vec![write(target, claim, state.clone()), write(&identity.key, &claims.key, state)]
     }
 
     /// Makes the last writes in order, and ends the lease. Leaves those that have not landed.

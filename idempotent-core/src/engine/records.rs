@@ -66,7 +66,7 @@ impl Records {
         id: &RecordId,
         action: Action<'_>,
         purpose: Purpose,
-        written: Option<&Record>,
+        written: Option<&Arc<Record>>,
     ) -> Result<Reply, StoreError> {
         match self.moving() {
             Some(moving) => Box::pin(moving.call(id, action, purpose)).await,
@@ -80,7 +80,7 @@ impl Records {
         id: &RecordId,
         mut action: Action<'_>,
         purpose: Purpose,
-        written: Option<&Record>,
+        written: Option<&Arc<Record>>,
     ) -> Result<Reply, StoreError> {
         let sealed;
         if let Action::Insert(record, _) | Action::Replace(_, record, _) = &mut action {

@@ -1,9 +1,10 @@
 //! A walk through the store that enters what has no entry: what the previous release wrote, and
 //! what a crash or a failover left between a record and its entry.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::TryStreamExt;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
@@ -16,7 +17,7 @@ use crate::{
     RefusalCode,
     store::{
         Purpose, RecordId, StoreError, Stored, Wanted,
-        index::{Entry, Op, Share, due_in},
+        index::{Entry, List, Op, Share, due_in},
     },
 };
 
@@ -66,8 +67,8 @@ pub(super) fn now_and_then(records: &Arc<Records>, keeper: &Arc<Keeper>) {
 
 async fn sweep(records: &Records) -> Result<(), StoreError> {
     let (start, listing) = (Instant::now(), records.listing(Wanted::Unfinished));
-    let ids = records.list(&listing);
-    match ids.try_for_each_concurrent(READS_AT_ONCE, |id| read_and_enter(records, id)).await {
+    let (ids, walk) = (records.list(&listing), Walk::default());
+    match ids.try_for_each_concurrent(READS_AT_ONCE, |id| walk.read_and_enter(records, id)).await {
         // Where the store cannot list, the index is all that there is.
         Err(error) if error.code() == RefusalCode::NotConfigured => {}
         walked => walked?,
@@ -79,23 +80,32 @@ async fn sweep(records: &Records) -> Result<(), StoreError> {
     records.put(MARK, due_in(pause), Purpose::Other).await
 }
 
-async fn read_and_enter(records: &Records, id: RecordId) -> Result<(), StoreError> {
-    let found = match records.get(&id).await {
-        Err(error) if is_unreadable(&error) => Stored::outline_in(&error),
-        found => found?,
-    };
-    let Some(found) = found else { return Ok(()) };
-    enter(records, &records.full_id(&id, &found).unwrap_or(id), &found).await
-}
+/// The lists of tasks that a walk has met. Each is announced once, since all of its tasks would
+/// otherwise queue for the one entry.
+#[derive(Default)]
+pub(super) struct Walk(Mutex<BTreeSet<List>>);
 
-pub(super) async fn enter(
-    records: &Records,
-    id: &RecordId,
-    found: &Stored,
-) -> Result<(), StoreError> {
-    let Some(entry) = entry_for(id, &found.record) else { return Ok(()) };
-    if entry.list != HOLDS {
-        records.put(kind(entry.list, false), 0, Purpose::Other).await?;
+impl Walk {
+    async fn read_and_enter(&self, records: &Records, id: RecordId) -> Result<(), StoreError> {
+        let found = match records.get(&id).await {
+            Err(error) if is_unreadable(&error) => Stored::outline_in(&error),
+            found => found?,
+        };
+        let Some(found) = found else { return Ok(()) };
+        self.enter(records, &records.full_id(&id, &found).unwrap_or(id), &found).await
     }
-    records.index(Op::Put(entry, found.due_in()), Purpose::Other).await.map(drop)
+
+    pub async fn enter(
+        &self,
+        records: &Records,
+        id: &RecordId,
+        found: &Stored,
+    ) -> Result<(), StoreError> {
+        let Some(entry) = entry_for(id, &found.record) else { return Ok(()) };
+        if entry.list != HOLDS && self.0.lock().insert(entry.list) {
+            let announced = records.put(kind(entry.list, false), 0, Purpose::Other).await;
+            announced.inspect_err(|_| _ = self.0.lock().remove(&entry.list))?;
+        }
+        records.index(Op::Put(entry, found.due_in()), Purpose::Other).await.map(drop)
+    }
 }

@@ -28,7 +28,7 @@ impl Write {
             Some((record, keep)) => Action::Replace(self.expected, record, *keep),
             None => Action::Delete(Some(self.expected)),
         };
-        Ok(records.call(&self.id, action, purpose, self.written.as_deref()).await?.changed)
+        Ok(records.call(&self.id, action, purpose, self.written.as_ref()).await?.changed)
     }
 
     /// Records how work ended. Returns false if another attempt has taken the record over.

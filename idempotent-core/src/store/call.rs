@@ -1,6 +1,6 @@
 //! One call to a store, with all that the engine can say about it.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -20,7 +20,7 @@ pub struct Call<'a> {
     /// When the engine stops waiting.
     pub(crate) deadline: Instant,
     /// What this attempt last wrote there, if it is known. It may since have changed.
-    pub(crate) written: Option<&'a Record>,
+    pub(crate) written: Option<&'a Arc<Record>>,
 }
 
 /// A record comes with the time for which to keep it.

@@ -180,9 +180,9 @@ impl Queues {
     fn take_group(&self, key: Key) -> Vec<Waiting> {
         let (mut queues, mut group, mut bytes) = (self.queues.lock(), Vec::new(), 0);
         let (queue, now) = (queues.entry(key).or_default(), Instant::now());
-        while group.len() < key.1.map_or(1, |_| MOST_IN_A_GROUP)
+        while group.len() < MOST_IN_A_GROUP
             && bytes < BYTES_IN_A_GROUP
-            && let Some(next) = queue.waiting.pop_front()
+            && let Some(next) = queue.next(group.first().filter(|_| key.1.is_none()))
         {
             if next.reply.is_closed() || next.send_by < now || next.is_taken.swap(true, SeqCst) {
                 let _ = next.reply.send(Err(unsent()));
@@ -192,6 +192,18 @@ impl Queues {
             }
         }
         group
+    }
+}
+
+impl Queue {
+    /// A write that is sent `alone` takes along only its like for the same row. Sent one by one,
+    /// those would lock each other out.
+    fn next(&mut self, alone: Option<&Waiting>) -> Option<Waiting> {
+        let Some(alone) = alone else { return self.waiting.pop_front() };
+        let first = alone.statement.write()?;
+        let is_alike = |it: &Write| it.verb == first.verb && it.name == first.name;
+        let at = self.waiting.iter().position(|it| it.statement.write().is_some_and(is_alike))?;
+        self.waiting.remove(at)
     }
 }
 

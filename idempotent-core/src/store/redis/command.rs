@@ -1,12 +1,14 @@
 //! What a call asks of Redis, and the forms in which that can be sent.
 
+use std::sync::Arc;
+
 use deadpool_redis::redis::Cmd;
 
 use super::{
     millis,
     scripts::{self, Script},
 };
-use crate::store::{Action, Call, RecordId, Revision};
+use crate::store::{Action, Call, Record, RecordId, Revision};
 
 pub(crate) enum Command {
     Record(OnRecord),
@@ -25,8 +27,8 @@ pub(crate) struct OnRecord {
     /// Empty for a read or a delete.
     new: Vec<u8>,
     keep_ms: u64,
-    /// The bytes that are probably there, if `expected` covers them.
-    old: Option<Vec<u8>>,
+    /// What is probably there, if `expected` covers it.
+    old: Option<Arc<Record>>,
     shortcut: Option<Shortcut>,
 }
 
@@ -60,7 +62,7 @@ impl Command {
             Action::Insert(..) => (None, None, Some(Shortcut::Claim)),
             Action::Replace(expected, ..) => {
                 let old = call.written.filter(|old| expected.covers(old.revision));
-                (Some(expected), old.map(|old| old.to_bytes()), old.map(|_| Shortcut::Swap))
+                (Some(expected), old.cloned(), old.map(|_| Shortcut::Swap))
             }
             Action::Delete(Some(expected)) => (Some(expected), None, None),
             Action::Index(op) => return super::index::command(call.id.prefix(), op),
@@ -119,7 +121,7 @@ impl OnRecord {
         let mut command = Cmd::with_capacity(7, 192 + self.new.len());
         command.arg("SET").arg(self.id.name_bytes()).arg(&*self.new).arg("PX").arg(self.keep_ms);
         match &self.old {
-            Some(old) => command.arg("IFEQ").arg(&**old),
+            Some(old) => command.arg("IFEQ").arg(&*old.to_bytes()),
             None => command.arg("NX").arg("GET"),
         };
         command

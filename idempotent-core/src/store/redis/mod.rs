@@ -124,7 +124,7 @@ impl RedisStore {
         match self.client.send(call, Command::of(call)).await {
             // Only a script can tell how much is left of its lease.
             Ok(Value::BulkString(found)) if !Glimpse::says_finished(&found) => {
-                let again = self.client.send(call, Command::of(call).without_shortcut());
+                let again = Box::pin(self.client.send(call, Command::of(call).without_shortcut()));
                 stored(second_round(call, again).await?)
             }
             Err(error) if error.is_eviction => error.unless_found(self.read(call).await?, claim),

@@ -215,7 +215,7 @@ impl Client {
             }
         };
         let limit = call.terms.limit / 4;
-        let primaries = within(limit, primaries).await.unwrap_or_default();
+        let primaries = within(limit, primaries.boxed()).await.unwrap_or_default();
         let mut all = Vec::new();
         for (host, slot) in &primaries {
             all.push(within(limit, self.facts_at(host, *slot)));

@@ -36,7 +36,7 @@ enum Failure {
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        Self::Unsent(error)
+        Self::Unsent(error.unapplied())
     }
 }
 
@@ -108,22 +108,25 @@ impl Sending<'_> {
 
     async fn route(&mut self) -> Result<Arc<Node>, StoreError> {
         self.is_asking = false;
-        self.queued(self.router.node(self.command.key())).await
+        self.queued(self.router.node(self.command.key())).await.map_err(StoreError::unapplied)
     }
 
     /// Takes room on a link, checks the server, sends, and waits for replicas if the call must.
     async fn try_at(&mut self, node: &Node) -> Result<Value, Failure> {
         let call = self.call;
-        let (link, room) =
-            self.queued(node.room(call.purpose, self.command.size()).map(Ok)).await?;
-        let session = self.queued(link.session()).await?;
-        let facts = self.facts(link, &session).await?;
-        facts.admit(call)?;
-        // It is opened first, so that a server without `WAIT` gets no claim.
-        let waiting = match node.waits_for_replicas(call, &facts) {
-            true => self.queued(node.replicas.waiting_session()).await?,
-            false => None,
+        let prepare = async {
+            let (link, room) = node.room(call.purpose, self.command.size()).await;
+            let session = link.session().await?;
+            let facts = self.facts(link, &session).await?;
+            facts.admit(call)?;
+            // It is opened first, so that a server without `WAIT` gets no claim.
+            let waiting = match node.waits_for_replicas(call, &facts) {
+                true => node.replicas.waiting_session().await?,
+                false => None,
+            };
+            Ok::<_, Failure>((link, room, session, waiting))
         };
+        let (link, room, session, waiting) = self.queued(prepare).await?;
         let reply = self.exchange(link, &session).await?;
         link.window.note_reply(&reply);
         drop(room);
@@ -136,7 +139,7 @@ impl Sending<'_> {
             Err(Failure::Redis(error)) if error.kind() == ErrorKind::Client => {
                 let session = self.queued(link.session()).await?;
                 session.survey.forget();
-                if !node.waits_for_replicas(call, &self.facts(link, &session).await?) {
+                if !node.waits_for_replicas(call, &self.queued(self.facts(link, &session)).await?) {
                     return Ok(reply);
                 }
             }
@@ -152,7 +155,7 @@ impl Sending<'_> {
             return Ok(Facts::default());
         }
         let facts = session.survey.facts(&session.connection, Toward::Key(self.command.key()));
-        self.queued(self.router.watch(link, session, facts).map(Ok)).await?.map_err(Failure::Redis)
+        self.router.watch(link, session, facts).await.map_err(Failure::Redis)
     }
 
     async fn exchange(
@@ -165,12 +168,11 @@ impl Sending<'_> {
     }
 
     /// Refuses a call that is still waiting when it should have been sent.
-    async fn queued<T>(
+    fn queued<T, E: From<StoreError>>(
         &self,
-        wait: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        let late = |_| StoreError::unavailable("Redis did not take the call in time");
-        let ready = timeout_at(self.call.send_by(), wait).await.map_err(late).flatten();
-        ready.map_err(StoreError::unapplied)
+        wait: impl Future<Output = Result<T, E>>,
+    ) -> impl Future<Output = Result<T, E>> {
+        let late = |_| StoreError::unavailable("Redis did not take the call in time").unapplied();
+        timeout_at(self.call.send_by(), wait).map(move |ready| ready.map_err(late)?)
     }
 }
