@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use actix_web::{
     HttpRequest,
-    http::header::{AUTHORIZATION, COOKIE, FORWARDED, HOST, HeaderName, HeaderValue},
+    http::header::{AUTHORIZATION, COOKIE, HeaderName, HeaderValue},
 };
 use idempotent_core::{__private::request::Fingerprint, Refusal};
 
@@ -59,31 +59,32 @@ impl Rule {
     /// In an order that does not depend on the request's.
     fn parts<'a>(&self, request: &'a HttpRequest, key_header: Option<&str>) -> Vec<Part<'a>> {
         let headers = request.headers();
-        let counts = |name: &HeaderName| match self {
-            Self::Exactly(names) => names.contains(name),
-            Self::ByName if *name == COOKIE => !headers.get_all(AUTHORIZATION).any(is_bearer),
-            Self::ByName if *name == HOST => true,
-            Self::ByName => {
-                names::is_credential(name.as_str(), headers)
-                    && !key_header.is_some_and(|key| key.eq_ignore_ascii_case(name.as_str()))
+        let counts = |name: &str| match (self, name) {
+            (Self::Exactly(names), _) => names.iter().any(|it| it.as_str() == name),
+            (_, "cookie") => !headers.get_all(AUTHORIZATION).any(is_bearer),
+            (_, "host") => true,
+            _ => {
+                names::is_credential(name, headers)
+                    && !key_header.is_some_and(|key| key.eq_ignore_ascii_case(name))
             }
         };
-        let mut parts = Vec::new();
-        for (name, line) in
-            headers.iter().filter(|(name, _)| ![COOKIE, HOST].contains(name) && counts(name))
-        {
+        let (mut parts, mut has_cookies, mut hosts) = (Vec::new(), false, Hosts::default());
+        for (name, line) in headers {
+            hosts.note(name.as_str(), line);
             let (name, line) = (name.as_str(), line.as_bytes());
             match name {
+                "cookie" => has_cookies = true,
+                _ if name == "host" || !counts(name) => {}
                 "authorization" => parts.push((name, with_lower_case_scheme(line).into())),
                 CLIENT_CERTIFICATES => parts.extend(subjects(line).map(|it| (name, it.into()))),
                 _ => parts.push((name, line.into())),
             }
         }
-        if headers.contains_key(COOKIE) && counts(&COOKIE) {
+        if has_cookies && counts("cookie") {
             parts.extend(cookies(request).into_iter().map(|cookie| ("cookie", cookie.into())));
         }
-        if counts(&HOST) {
-            parts.extend(host_name(request).map(|name| ("host", name.into())));
+        if counts("host") {
+            parts.extend(hosts.name(request).map(|name| ("host", name.into())));
         }
         parts.sort_by_key(|(name, _)| *name);
         parts
@@ -132,21 +133,37 @@ fn cookies(request: &HttpRequest) -> Vec<&[u8]> {
     cookies
 }
 
-/// The name that the client asked for. `None` for an address, which names a server and no tenant.
-fn host_name(request: &HttpRequest) -> Option<Vec<u8>> {
-    let header = |name: HeaderName| request.headers().get(name)?.to_str().ok();
-    let info = header(FORWARDED).map(|_| request.connection_info());
-    let host = info.as_ref().map(|info| info.host());
-    let host = host
-        .or_else(|| header(const { HeaderName::from_static("x-forwarded-host") }))
-        .or_else(|| header(const { HeaderName::from_static("x-original-host") }))
-        .or_else(|| header(HOST))
-        .or_else(|| request.uri().host())?;
-    let name = host.split([':', ',']).next()?.trim().trim_end_matches('.');
-    let is_address = name.starts_with('[')
-        || name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'))
-        || name.eq_ignore_ascii_case("localhost");
-    (!is_address).then(|| name.to_ascii_lowercase().into())
+/// The first line of each header that may name the host.
+#[derive(Default)]
+struct Hosts<'a> {
+    has_forwarded: bool,
+    /// In the order in which they count.
+    lines: [Option<&'a str>; 3],
+}
+
+impl<'a> Hosts<'a> {
+    fn note(&mut self, header: &str, line: &'a HeaderValue) {
+        let at = match header {
+            "forwarded" => return self.has_forwarded |= line.to_str().is_ok(),
+            "x-forwarded-host" => 0,
+            "x-original-host" => 1,
+            "host" => 2,
+            _ => return,
+        };
+        self.lines[at] = self.lines[at].or(line.to_str().ok());
+    }
+
+    /// The name that the client asked for. `None` for an address, which names a server and no tenant.
+    fn name(self, request: &HttpRequest) -> Option<Vec<u8>> {
+        let info = self.has_forwarded.then(|| request.connection_info());
+        let host = info.as_ref().map(|info| info.host());
+        let host = host.or(self.lines.into_iter().flatten().next()).or(request.uri().host())?;
+        let name = host.split([':', ',']).next()?.trim().trim_end_matches('.');
+        let is_address = name.starts_with('[')
+            || name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'))
+            || name.eq_ignore_ascii_case("localhost");
+        (!is_address).then(|| name.to_ascii_lowercase().into())
+    }
 }
 
 /// The subject and URIs of each certificate in Envoy's header. One that has neither counts whole.

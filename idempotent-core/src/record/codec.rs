@@ -241,6 +241,7 @@ fn flag(set: bool, bit: u8) -> u8 {
     if set { bit } else { 0 }
 }
 
+#[inline]
 fn put_field(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]]) {
     out.push(tag);
     put_number(out, pieces.iter().map(|piece| piece.len() as u64).sum());

@@ -57,7 +57,9 @@ impl Session {
             let mut unsent = self.batches.unsent.lock();
             let mut batch = unsent.pop_back_if(|it| self.fits(it, command)).unwrap_or_else(|| {
                 tokio::spawn(self.clone().send_oldest());
-                Batch::default()
+                let (commands, callers) =
+                    (Vec::with_capacity(ENOUGH_CALLS), Vec::with_capacity(ENOUGH_CALLS));
+                Batch { commands, callers, bytes: 0 }
             });
             batch.bytes += command.size();
             batch.commands.push((command.clone(), form));

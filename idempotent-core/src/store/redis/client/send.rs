@@ -1,9 +1,12 @@
 //! The one way of a call to its server, through queues, redirections and broken connections.
 
-use std::sync::Arc;
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+};
 
 use deadpool_redis::redis::{ErrorKind, RedisError, Value};
-use futures::FutureExt;
+use futures::future::poll_immediate;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -75,7 +78,7 @@ impl Sending<'_> {
                     }
                     let (name, port) = to.rsplit_once(':').unwrap_or_default();
                     if name == UNNAMED {
-                        self.queued(self.router.read().0).await?;
+                        self.queued(pin!(self.router.read().0)).await?;
                         self.route().await?
                     } else {
                         let port = port.parse().unwrap_or(0);
@@ -108,7 +111,8 @@ impl Sending<'_> {
 
     async fn route(&mut self) -> Result<Arc<Node>, StoreError> {
         self.is_asking = false;
-        self.queued(self.router.node(self.command.key())).await.map_err(StoreError::unapplied)
+        let node = pin!(self.router.node(self.command.key()));
+        self.queued(node).await.map_err(StoreError::unapplied)
     }
 
     /// Takes room on a link, checks the server, sends, and waits for replicas if the call must.
@@ -126,7 +130,7 @@ impl Sending<'_> {
             };
             Ok::<_, Failure>((link, room, session, waiting))
         };
-        let (link, room, session, waiting) = self.queued(prepare).await?;
+        let (link, room, session, waiting) = self.queued(pin!(prepare)).await?;
         let reply = self.exchange(link, &session).await?;
         link.window.note_reply(&reply);
         drop(room);
@@ -137,9 +141,10 @@ impl Sending<'_> {
         match &waited {
             // The replica that did not answer may have just gone.
             Err(Failure::Redis(error)) if error.kind() == ErrorKind::Client => {
-                let session = self.queued(link.session()).await?;
+                let session = self.queued(pin!(link.session())).await?;
                 session.survey.forget();
-                if !node.waits_for_replicas(call, &self.queued(self.facts(link, &session)).await?) {
+                let facts = self.queued(pin!(self.facts(link, &session))).await?;
+                if !node.waits_for_replicas(call, &facts) {
                     return Ok(reply);
                 }
             }
@@ -167,12 +172,16 @@ impl Sending<'_> {
         self.router.watch(link, session, reply).await.map_err(Failure::Redis)
     }
 
-    /// Refuses a call that is still waiting when it should have been sent.
-    fn queued<T, E: From<StoreError>>(
+    /// Refuses a call that is still waiting when it should have been sent. Most never wait, and
+    /// need no timer.
+    async fn queued<T, E: From<StoreError>>(
         &self,
-        wait: impl Future<Output = Result<T, E>>,
-    ) -> impl Future<Output = Result<T, E>> {
+        mut wait: Pin<&mut impl Future<Output = Result<T, E>>>,
+    ) -> Result<T, E> {
+        if let Some(ready) = poll_immediate(&mut wait).await {
+            return ready;
+        }
         let late = |_| StoreError::unavailable("Redis did not take the call in time").unapplied();
-        timeout_at(self.call.send_by(), wait).map(move |ready| ready.map_err(late)?)
+        Box::pin(timeout_at(self.call.send_by(), wait)).await.map_err(late)?
     }
 }
