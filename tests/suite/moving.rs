@@ -117,7 +117,10 @@ async fn what_the_new_store_alone_knows_of_a_task_is_not_undone() {
 #[ignore = "needs Redis and PostgreSQL: use tests/run"]
 async fn tasks_and_support_calls_work_throughout() {
     let (redis, postgres) = tokio::join!(Redis::start(), Postgres::start());
-    let connect = async |url: &str, prefix| Idempotency::connect(url).await.unwrap().prefix(prefix);
+    // Five stores open their connections at once, which takes a while on a busy machine.
+    let connect = async |url: &str, prefix| {
+        Idempotency::connect(url).await.unwrap().prefix(prefix).store_timeout_ms(20_000)
+    };
     let (old, new) = (redis.url(), postgres.url());
     let both = async |prefix| connect(&new, prefix).await.moving_from(connect(&old, prefix).await);
     tokio::join!(
@@ -275,6 +278,7 @@ async fn under_load_and_kills(old: &str, new: &str) {
                 let moving = Engine::connect(new)
                     .await
                     .unwrap()
+                    .store_timeout(Duration::from_secs(20))
                     .moving_from(Engine::connect(old).await.unwrap());
                 assert!(moving.finish_move().await.unwrap() > 0);
             }

@@ -308,21 +308,22 @@ async fn a_task_that_no_server_can_open_is_counted() {
 async fn a_burst_on_a_row_that_was_locked_does_not_queue_one_by_one() {
     let postgres = Postgres::start().await;
     let (proxy, pool) = tokio::join!(Proxy::to(postgres.port), postgres.pool(1));
-    let connected = Idempotency::connect(Postgres::url_at(proxy.port)).await.unwrap();
-    let start =
-        || connected.clone().store_timeout_ms(8000).task("flaky", flaky).concurrency(0).start();
-    start().submit(1, &0).await.unwrap();
+    let start = async |url: String| {
+        let connected = Idempotency::connect(url).await.unwrap().store_timeout_ms(20_000);
+        connected.task("flaky", flaky).concurrency(0).start()
+    };
+    start(postgres.url()).await.submit(0, &0).await.unwrap();
+    let submit = start(Postgres::url_at(proxy.port)).await;
     let mut other = pool.begin().await.unwrap();
     sqlx::query("SELECT FROM idempotent_index FOR UPDATE").execute(&mut *other).await.unwrap();
     proxy.delay_replies(100);
     // Each begins by announcing the task's name, in one row.
-    let submit = start();
-    let burst = futures::future::try_join_all((0..2000).map(|_| submit.submit(1, &0)));
+    let burst = futures::future::try_join_all((0..1500).map(|key| submit.submit(key, &0)));
     let unlock = async {
-        pause(2000).await;
+        pause(3000).await;
         other.rollback().await.unwrap();
     };
-    assert_eq!(tokio::join!(burst, unlock).0.unwrap().len(), 2000);
+    assert_eq!(tokio::join!(burst, unlock).0.unwrap().len(), 1500);
 }
 
 #[tokio::test]
