@@ -28,14 +28,13 @@ async fn measure(store: &str, records: u32, rig: &Rig) {
     println!("| {store} | {records} | {walk:.0} | {index:.1} | {ratio:.0} | {peak:.0} |");
 }
 
-/// Copies the first finished record under the names of these numbers.
-async fn copy_in(postgres: &Postgres, numbers: [u32; 2]) {
-    let [first, last] = numbers;
+/// Copies the first finished record under `count` other names.
+async fn copy_in(postgres: &Postgres, count: u32) {
     let copies = format!(
         "INSERT INTO idempotent_records (name, token, sequence, record, expires_at)
         SELECT 'idem:' || translate(encode(decode(md5(n::text), 'hex'), 'base64'), '+/=', '-_'),
             token, sequence, record, expires_at
-        FROM (SELECT * FROM idempotent_records ORDER BY expires_at LIMIT 1) it, generate_series({first}, {last}) n;
+        FROM (SELECT * FROM idempotent_records ORDER BY expires_at LIMIT 1) it, generate_series(1, {count}) n;
         ANALYZE idempotent_records"
     );
     sqlx::raw_sql(sqlx::AssertSqlSafe(copies)).execute(&postgres.pool(1).await).await.unwrap();
@@ -46,19 +45,19 @@ pub async fn listing() {
     println!(
         "| Store | Records | Walk, ms | Index, ms | Walk ÷ index | Peak MiB |\n|---|---|---|---|---|---|"
     );
-    let rig = Rig::start("redis").await;
-    hold_a_hundred(&rig).await;
+    // Each size has a store of its own, so that no sweep is due while it is measured.
     for records in [100_000, 1_000_000] {
+        let rig = Rig::start("redis").await;
+        hold_a_hundred(&rig).await;
         rig.fill(Load::SMALL, records.into()).await;
         measure("Redis", records, &rig).await;
     }
-
-    let postgres = Postgres::start().await;
-    let rig = Rig::start(&postgres.url()).await;
-    rig.service.client.post("/ours").key("k").json("{}").send().await.is("201");
-    hold_a_hundred(&rig).await;
-    for numbers in [[1, 100_000], [100_001, 1_000_000]] {
-        copy_in(&postgres, numbers).await;
-        measure("PostgreSQL", numbers[1], &rig).await;
+    for records in [100_000, 1_000_000] {
+        let postgres = Postgres::start().await;
+        let rig = Rig::start(&postgres.url()).await;
+        rig.service.client.post("/ours").key("k").json("{}").send().await.is("201");
+        hold_a_hundred(&rig).await;
+        copy_in(&postgres, records).await;
+        measure("PostgreSQL", records, &rig).await;
     }
 }
