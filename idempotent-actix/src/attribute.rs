@@ -27,7 +27,7 @@ use crate::{
 /// through this one's tap, with their limits and errors unchanged.
 pub struct Entry<const TAP: bool> {
     request: HttpRequest,
-    context: Result<Rc<Context>, Box<idempotent_core::Refusal>>,
+    context: Result<Rc<Context>, idempotent_core::Refusal>,
     tap: Option<Tap>,
 }
 
@@ -38,7 +38,7 @@ impl<const TAP: bool> FromRequest for Entry<TAP> {
     fn from_request(request: &HttpRequest, payload: &mut Payload) -> Self::Future {
         ready(Ok(Self {
             request: request.clone(),
-            context: Context::attach(request).map_err(Box::new),
+            context: Context::attach(request),
             tap: TAP.then(|| Tap::install(request, payload)),
         }))
     }
@@ -90,7 +90,7 @@ where
     let trace = Trace::start();
     let context = match context {
         Ok(context) => context,
-        Err(refusal) => return Either::Left(ready(respond((*refusal).into(), &request, &trace))),
+        Err(refusal) => return Either::Left(ready(respond(refusal.into(), &request, &trace))),
     };
     route.handler = Some(handler);
     let span = trace.0.clone();

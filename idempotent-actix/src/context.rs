@@ -23,7 +23,7 @@ pub(crate) struct Context {
     pub takes_transaction: Cell<bool>,
     /// Why a filter could not set a connection aside for that extractor.
     #[cfg(feature = "postgres")]
-    pub no_connection: Cell<Option<Box<Refusal>>>,
+    pub no_connection: Cell<Option<Refusal>>,
 }
 
 impl Context {

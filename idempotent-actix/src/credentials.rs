@@ -12,6 +12,7 @@ use actix_web::{
     http::header::{AUTHORIZATION, COOKIE, HeaderName, HeaderValue},
 };
 use idempotent_core::{__private::request::Fingerprint, Refusal};
+use smallvec::SmallVec;
 
 const CLIENT_CERTIFICATES: &str = "x-forwarded-client-cert";
 
@@ -23,8 +24,8 @@ pub(crate) enum Rule {
     Exactly(Vec<HeaderName>),
 }
 
-/// A header's name, and a part of it that counts.
-type Part<'a> = (&'a str, Cow<'a, [u8]>);
+/// Each is a header's name, and a part of it that counts.
+type Parts<'a> = SmallVec<[(&'a str, Cow<'a, [u8]>); 4]>;
 
 impl Rule {
     pub fn exactly(names: impl IntoIterator<Item: AsRef<str>>) -> Self {
@@ -43,7 +44,7 @@ impl Rule {
             ));
         }
         let parts = self.parts(request, key_header);
-        Ok(Fingerprint::of_parts(parts.iter().flat_map(|(name, value)| [name.as_bytes(), value])))
+        Ok(Fingerprint::of_headers(parts.iter().map(|(name, value)| (*name, &**value))))
     }
 
     pub fn warn_of_mismatch(&self, request: &HttpRequest, key_header: Option<&str>) {
@@ -57,7 +58,7 @@ impl Rule {
     }
 
     /// In an order that does not depend on the request's.
-    fn parts<'a>(&self, request: &'a HttpRequest, key_header: Option<&str>) -> Vec<Part<'a>> {
+    fn parts<'a>(&self, request: &'a HttpRequest, key_header: Option<&str>) -> Parts<'a> {
         let headers = request.headers();
         let counts = |name: &str| match (self, name) {
             (Self::Exactly(names), _) => names.iter().any(|it| it.as_str() == name),
@@ -68,14 +69,14 @@ impl Rule {
                     && !key_header.is_some_and(|key| key.eq_ignore_ascii_case(name))
             }
         };
-        let (mut parts, mut has_cookies, mut hosts) = (Vec::new(), false, Hosts::default());
+        let (mut parts, mut has_cookies, mut hosts) = (Parts::new(), false, Hosts::default());
         for (name, line) in headers {
-            hosts.note(name.as_str(), line);
-            let (name, line) = (name.as_str(), line.as_bytes());
+            let name = name.as_str();
+            hosts.note(name, line);
+            let line = line.as_bytes();
             match name {
                 "cookie" => has_cookies = true,
                 _ if name == "host" || !counts(name) => {}
-                "authorization" => parts.push((name, with_lower_case_scheme(line).into())),
                 CLIENT_CERTIFICATES => parts.extend(subjects(line).map(|it| (name, it.into()))),
                 _ => parts.push((name, line.into())),
             }
@@ -106,13 +107,6 @@ fn is_bearer(line: &HeaderValue) -> bool {
         scheme.eq_ignore_ascii_case(b"bearer ")
             && !matches!(token.trim_ascii(), b"" | b"null" | b"undefined" | b"None")
     })
-}
-
-fn with_lower_case_scheme(line: &[u8]) -> Vec<u8> {
-    let mut line = line.to_vec();
-    let scheme = line.iter().position(|&byte| byte == b' ').unwrap_or(0);
-    line[..scheme].make_ascii_lowercase();
-    line
 }
 
 fn cookies(request: &HttpRequest) -> Vec<&[u8]> {
@@ -158,7 +152,7 @@ impl<'a> Hosts<'a> {
         let info = self.has_forwarded.then(|| request.connection_info());
         let host = info.as_ref().map(|info| info.host());
         let host = host.or(self.lines.into_iter().flatten().next()).or(request.uri().host())?;
-        let name = host.split([':', ',']).next()?.trim().trim_end_matches('.');
+        let name = host.split([':', ',']).next()?.trim_ascii().trim_end_matches('.');
         let is_address = name.starts_with('[')
             || name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'))
             || name.eq_ignore_ascii_case("localhost");

@@ -122,7 +122,7 @@ impl RouteValues {
                     let path = Vec::from_iter(path.iter().map(String::as_str));
                     Ok(engine.identify(with_body(named, has_own_key, &path, &query, body)?))
                 };
-                body.reduce(identify).await?
+                Box::pin(body.reduce(identify)).await?
             }
         }))
     }

@@ -77,8 +77,7 @@ impl FromRequest for Transaction {
             let has_store =
                 Idempotency::of(request).and_then(|it| it.0.engine.check_transactions());
             context.takes_transaction.set(has_store.is_ok());
-            let has_connection =
-                context.no_connection.take().map_or(Ok(()), |refusal| Err(*refusal));
+            let has_connection = context.no_connection.take().map_or(Ok(()), Err);
             has_store.and(has_connection).inspect_err(|_| context.never_ran.set(true))?;
             Ok(Attempt(context).transaction())
         };
@@ -106,7 +105,7 @@ impl Habits {
             let is_busy = |refusal: &idempotent_core::Refusal| {
                 refusal.code() == RefusalCode::StoreUnavailable
             };
-            context.no_connection.set(failure.filter(is_busy).map(Box::new));
+            context.no_connection.set(failure.filter(is_busy));
         }
         let mut call = pin!(call);
         let answer = poll_fn(|cx| {

@@ -129,24 +129,31 @@ impl fmt::Display for RefusalCode {
 #[derive(Clone, Debug)]
 pub struct Refusal {
     code: RefusalCode,
-    detail: Cow<'static, str>,
+    /// Apart, because every result on a request's way has room for a refusal.
+    more: Arc<More>,
+}
+
+#[derive(Debug, Default)]
+struct More {
+    /// `None` for the code's own.
+    detail: Option<Cow<'static, str>>,
     original: Option<(u16, Option<Box<str>>)>,
-    cause: Option<Arc<anyhow::Error>>,
+    cause: Option<anyhow::Error>,
 }
 
 impl Refusal {
     pub(crate) fn new(code: RefusalCode) -> Self {
-        Self::explained(code, code.facts().2)
+        Self { code, more: Arc::default() }
     }
 
     #[doc(hidden)]
     pub fn explained(code: RefusalCode, detail: impl Into<Cow<'static, str>>) -> Self {
-        Self { code, detail: detail.into(), original: None, cause: None }
+        Self { code, more: Arc::new(More { detail: Some(detail.into()), ..More::default() }) }
     }
 
     #[doc(hidden)]
     pub fn caused(code: RefusalCode, cause: impl Into<anyhow::Error>) -> Self {
-        Self { cause: Some(Arc::new(cause.into())), ..Self::new(code) }
+        Self { code, more: Arc::new(More { cause: Some(cause.into()), ..More::default() }) }
     }
 
     #[doc(hidden)]
@@ -167,10 +174,8 @@ impl Refusal {
     }
 
     pub(crate) fn response_unavailable(status: u16, location: Option<&str>) -> Self {
-        Self {
-            original: Some((status, location.map(Box::from))),
-            ..Self::new(RefusalCode::ResponseUnavailable)
-        }
+        let more = More { original: Some((status, location.map(Box::from))), ..More::default() };
+        Self { code: RefusalCode::ResponseUnavailable, more: Arc::new(more) }
     }
 
     /// Why the request was refused.
@@ -180,7 +185,7 @@ impl Refusal {
 
     /// What the client should do about it.
     pub fn detail(&self) -> &str {
-        &self.detail
+        self.more.detail.as_deref().unwrap_or(self.code.facts().2)
     }
 
     /// How long to wait, where the same request is likely to succeed soon.
@@ -195,22 +200,22 @@ impl Refusal {
 
     /// For `response-unavailable`, the status of the first response.
     pub fn original_status(&self) -> Option<u16> {
-        self.original.as_ref().map(|(status, _)| *status)
+        self.more.original.as_ref().map(|(status, _)| *status)
     }
 
     /// For `response-unavailable`, the `Location` of the first response.
     pub fn original_location(&self) -> Option<&str> {
-        self.original.as_ref()?.1.as_deref()
+        self.more.original.as_ref()?.1.as_deref()
     }
 
     pub(crate) fn cause(&self) -> Option<&anyhow::Error> {
-        self.cause.as_deref()
+        self.more.cause.as_ref()
     }
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.code, self.detail)
+        write!(f, "{}: {}", self.code, self.detail())
     }
 }
 

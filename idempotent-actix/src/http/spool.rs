@@ -8,10 +8,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use actix_web::{
-    dev::Payload,
-    web::{Buf, Bytes, BytesMut},
-};
+use actix_web::{dev::Payload, web::Bytes};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -27,7 +24,7 @@ thread_local!(static DISK: RefCell<Weak<Mutex<Disk>>> = RefCell::default());
 #[derive(Default)]
 pub(crate) struct Spool {
     blocks: Vec<Block>,
-    pub tail: BytesMut,
+    pub tail: Vec<u8>,
     room: Option<SemaphorePermit<'static>>,
 }
 
@@ -51,9 +48,10 @@ impl Spool {
     }
 
     pub fn write_out(&mut self) -> io::Result<()> {
-        write(&mut self.blocks, &mut self.tail)?;
-        (self.tail, self.room) = (BytesMut::new(), None);
-        Ok(())
+        let mut rest = &self.tail[..];
+        let written = write(&mut self.blocks, &mut rest);
+        self.tail.drain(..self.tail.len() - rest.len());
+        written.map(|()| (self.tail, self.room) = (Vec::new(), None))
     }
 
     /// Shows the whole body. It blocks if some of it is in the file.
@@ -63,9 +61,19 @@ impl Spool {
         Ok(())
     }
 
+    /// As [`read`](Self::read), but gives the pieces away.
+    pub fn drain(self, mut take: impl FnMut(Vec<u8>)) -> io::Result<()> {
+        self.blocks.iter().try_for_each(|block| block.read().map(&mut take))?;
+        take(self.tail);
+        Ok(())
+    }
+
     pub fn into_payload(self) -> Payload {
+        if self.blocks.is_empty() && self.tail.is_empty() {
+            return Payload::None;
+        }
         let blocks = stream::iter(self.blocks).then(async |block| {
-            Ok(tokio::task::spawn_blocking(move || block.read())
+            Ok(tokio::task::spawn_blocking(move || block.read().map(Bytes::from))
                 .await
                 .map_err(io::Error::from)??)
         });
@@ -75,10 +83,10 @@ impl Spool {
 }
 
 /// Writes on the worker, because a queue for another thread would keep the bytes in memory.
-fn write(blocks: &mut Vec<Block>, bytes: &mut impl Buf) -> io::Result<()> {
-    while bytes.has_remaining() {
+fn write(blocks: &mut Vec<Block>, bytes: &mut &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
         match blocks.last_mut().filter(|block| block.len < BLOCK_BYTES) {
-            Some(block) => bytes.advance(block.append(bytes.chunk())?),
+            Some(block) => *bytes = &bytes[block.append(bytes)?..],
             None => blocks.push(Block::new()?),
         }
     }
@@ -116,10 +124,10 @@ impl Block {
         Ok(count)
     }
 
-    fn read(&self) -> io::Result<Bytes> {
+    fn read(&self) -> io::Result<Vec<u8>> {
         let (file, mut bytes) = (&mut self.disk.lock().file, vec![0; self.len]);
         file.seek(SeekFrom::Start(self.start))?;
-        file.read_exact(&mut bytes).map(|()| bytes.into())
+        file.read_exact(&mut bytes).map(|()| bytes)
     }
 }
 

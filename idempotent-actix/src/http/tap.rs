@@ -98,7 +98,7 @@ impl Tap {
             if read > INLINE_BYTES {
                 return Ok(Body::Large(LargeBody { tap: self, hasher, seen, unread }));
             }
-            show([&seen, &unread], &mut hasher)?;
+            show(seen, &unread, &mut hasher)?;
         }
         self.hand_on(unread);
         Ok(Body::Hashed(hasher))
@@ -143,8 +143,9 @@ impl Tap {
     }
 }
 
-fn show(spools: [&Spool; 2], hasher: &mut BodyHasher) -> Result<(), Refusal> {
-    spools.iter().try_for_each(|spool| spool.read(|piece| hasher.update(piece))).map_err(no_room)
+fn show(seen: Spool, unread: &Spool, hasher: &mut BodyHasher) -> Result<(), Refusal> {
+    seen.drain(|piece| hasher.take(piece)).map_err(no_room)?;
+    unread.read(|piece| hasher.update(piece)).map_err(no_room)
 }
 
 impl LargeBody {
@@ -158,7 +159,7 @@ impl LargeBody {
         let room = LARGE_BODIES.acquire_many(bytes as u32).await;
         let work = tokio::task::spawn_blocking(move || {
             let _room = room;
-            show([&seen, &unread], &mut hasher)?;
+            show(seen, &unread, &mut hasher)?;
             Ok::<_, Refusal>((reduce(hasher)?, unread))
         });
         let (reduced, unread) = work.await.map_err(|error| no_room(error.into()))??;
@@ -189,7 +190,7 @@ impl Tapped {
                     Some(hasher) if hasher.holds(self.read) => self.seen.push(chunk),
                     Some(hasher) => {
                         let seen = std::mem::take(&mut self.seen);
-                        self.broken |= seen.read(|piece| hasher.update(piece)).is_err();
+                        self.broken |= seen.drain(|piece| hasher.take(piece)).is_err();
                         hasher.update(chunk);
                     }
                     None => {}

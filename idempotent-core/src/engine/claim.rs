@@ -100,7 +100,7 @@ impl<'a> Claim<'a> {
     /// Takes it back before its request is answered.
     pub async fn give_back(self) {
         let previous = self.previous.clone();
-        self.end(previous.map(|it| (*it.record, it.expires_in))).await;
+        Box::pin(self.end(previous.map(|it| (*it.record, it.expires_in)))).await;
     }
 
     /// Stores the response that the business record already has.
@@ -108,7 +108,7 @@ impl<'a> Claim<'a> {
         let revision = Revision { sequence: 1, ..self.record.revision };
         let record = self.record.successor(revision, State::Finished(response));
         let keep = decide::keep(&record, self.target, policy);
-        self.end(Some((record, keep))).await;
+        Box::pin(self.end(Some((record, keep)))).await;
     }
 
     async fn end(mut self, new: Option<(Record, Duration)>) {

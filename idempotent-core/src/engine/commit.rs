@@ -135,17 +135,14 @@ impl Tenure {
         let mut save = None;
         if let Some(Write { id, expected, new: Some((record, keep)), .. }) = &authority {
             *sealed = records.seal(id, record)?;
-            save = Some((id, *expected, sealed.as_ref().unwrap_or(record), *keep));
+            save = Some((id, *expected, sealed.as_deref().unwrap_or(record), *keep));
         }
         let committed = records.timed("commit", open.commit(save)).await;
         match committed.inspect_err(|error| lease.note_error(&error.to_string())) {
             Ok(true) => {
                 lease.transaction.poller.lock().take().inspect(|poller| poller.notify_one());
                 let mut authority = authority;
-                authority
-                    .take_if(|_| records.old.is_none())
-                    .into_iter()
-                    .for_each(|it| lease.refile(it));
+                authority.take_if(|_| records.old.is_none()).inspect(|it| lease.refile(it));
                 self.unsaved = Some(authority.into_iter().chain(writes).collect());
                 self.save().await;
                 Ok(())

@@ -2,8 +2,6 @@
 //!
 //! It calls the store and the work, and asks `decide` what each answer means.
 
-use std::time::Duration;
-
 use tokio::time::{Instant, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -124,7 +122,7 @@ impl<'a, W: Work> Driver<'a, W> {
                 Box::pin(tenure.lease.enter()).await?;
             }
             let Err(refusal) = tenure.lease.make_sure("start").await else {
-                // Boxed, as it is large and a replay never needs it.
+                // Boxed, as it is as large as the handler, and a replay never needs it.
                 return Box::pin(self.run(tenure, start)).await;
             };
             // If another request has taken the key over, this one is now its duplicate.
@@ -222,12 +220,7 @@ impl<'a, W: Work> Driver<'a, W> {
                     }
                     Verdict::Refuse(code) => return Err(refuse(code)),
                     Verdict::MarkHeld => {
-                        let held = decide::held(identity, target, policy, *found.record);
-                        let mark = Action::Replace(held.revision, &held, held.retention);
-                        if engine.records.call(id, mark, Purpose::Other, None).await?.changed {
-                            let held = Stored::new(held.clone(), held.retention);
-                            return Err(Box::pin(self.refuse_held(id, &held)).await);
-                        }
+                        Box::pin(self.mark_held((identity, target), found)).await?;
                     }
                     Verdict::TakeOver => seen = Some(found),
                 }
@@ -247,6 +240,20 @@ impl<'a, W: Work> Driver<'a, W> {
         }
         // Others won every race.
         Ok(Taken::Busy(id))
+    }
+
+    /// Holds an abandoned record and refuses, unless another write to it comes first.
+    async fn mark_held(
+        &self,
+        (identity, target): (&Identity, &Target),
+        found: Stored,
+    ) -> Result<(), StoreError> {
+        let held = decide::held(identity, target, self.policy, *found.record);
+        let (mark, keep) = (Action::Replace(held.revision, &held, held.retention), held.retention);
+        if self.engine.records.call(&target.id, mark, Purpose::Other, None).await?.changed {
+            return Err(self.refuse_held(&target.id, &Stored::new(held, keep)).await);
+        }
+        Ok(())
     }
 
     /// The record may have no entry yet, as when the previous release wrote it.
@@ -282,10 +289,12 @@ impl<'a, W: Work> Driver<'a, W> {
     /// outcome unknown.
     pub async fn run(mut self, mut tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
         tenure.has_begun = true;
-        let (attempt, limit) = (Attempt(tenure.lease.clone()), self.policy.max_run);
-        let Ok(worked) =
-            timeout(limit.unwrap_or(Duration::MAX), self.attempt(&attempt, start)).await
-        else {
+        let attempt = Attempt(tenure.lease.clone());
+        let worked = match self.policy.max_run {
+            Some(limit) => timeout(limit, self.attempt(&attempt, start)).await,
+            None => Ok(self.attempt(&attempt, start).await),
+        };
+        let Ok(worked) = worked else {
             count_run(&attempt, Ending::Vanished);
             attempt.0.note_error("it ran past `max_run`, and was cancelled");
             tenure.finish(attempt.0.fate(Ending::Vanished), None).await;
@@ -324,7 +333,7 @@ impl<'a, W: Work> Driver<'a, W> {
     ) -> Result<(Finding, Ending), Refusal> {
         if start == Start::Recover {
             match self.work.recover(attempt).await {
-                Finding::NotDone => attempt.0.confirm("recover").await?,
+                Finding::NotDone => Box::pin(attempt.0.confirm("recover")).await?,
                 finding => return Ok((finding, Ending::Succeeded)),
             }
             attempt.0.make_sure("recover").await?;

@@ -153,14 +153,15 @@ impl Lease {
 
     /// Follows a last write that has landed, in the background. If that fails, the next one to
     /// read the entry does it.
-    pub(super) fn refile(&self, Write { id, new, .. }: Write) {
+    pub(super) fn refile(&self, Write { id, new, .. }: &Write) {
         let claim = self.claimed().find(|it| it.0.hash() == id.hash());
         let old = claim.and_then(|(id, claim)| entry_for(id, claim));
         if old.is_none() && !new.as_ref().is_some_and(|(record, _)| record.hold) {
             return;
         }
-        let new = new.filter(|it| it.0.response().is_none()).map(|it| Stored::new(it.0, it.1));
-        let records = Arc::clone(&self.records);
+        let unfinished = new.as_ref().filter(|(record, _)| record.response().is_none());
+        let new = unfinished.map(|(record, keep)| Stored::new(record.clone(), *keep));
+        let (records, id) = (Arc::clone(&self.records), id.clone());
         tokio::spawn(async move {
             match (old, &new) {
                 (Some(old), _) => records.refile(old, &id, new.as_ref()).await,

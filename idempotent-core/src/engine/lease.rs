@@ -260,7 +260,8 @@ impl Lease {
         let purpose = if is_task { Purpose::Finish } else { Purpose::Save };
         while let Some(write) = writes.first_mut() {
             if write.save(&self.records, purpose).await? {
-                self.refile(writes.remove(0));
+                self.refile(write);
+                writes.drain(..1);
             } else {
                 lost_lease(&write.id, "save");
                 // The key's record must not be given a result that the business record refused.

@@ -85,7 +85,7 @@ impl Records {
         let sealed;
         if let Action::Insert(record, _) | Action::Replace(_, record, _) = &mut action {
             sealed = self.seal(id, record)?;
-            *record = sealed.as_ref().unwrap_or(record);
+            *record = sealed.as_deref().unwrap_or(record);
         }
         let written = written.filter(|it| !(self.terms.encrypts && it.has_secrets()));
         let call = Call { written, ..Call::new(id, action, purpose, terms) };
@@ -158,10 +158,10 @@ impl Records {
 
     /// The record as the store gets it. `None` if that is the record itself.
     #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-    pub fn seal(&self, id: &RecordId, record: &Record) -> Result<Option<Record>, StoreError> {
+    pub fn seal(&self, id: &RecordId, record: &Record) -> Result<Option<Box<Record>>, StoreError> {
         #[cfg(feature = "encryption")]
         if let Some(keyring) = &self.keyring {
-            return keyring.seal(id, record).map_err(StoreError::unavailable);
+            return Ok(keyring.seal(id, record).map_err(StoreError::unavailable)?.map(Box::new));
         }
         Ok(None)
     }

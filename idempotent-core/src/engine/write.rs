@@ -35,7 +35,7 @@ impl Write {
     pub async fn save(&mut self, records: &Records, purpose: Purpose) -> Result<bool, StoreError> {
         loop {
             let saved = match self.send(records, purpose).await {
-                Ok(false) => self.put_back(records, purpose).await,
+                Ok(false) => Box::pin(self.put_back(records, purpose)).await,
                 sent => sent,
             };
             if !(saved.as_ref().is_err_and(|error| error.is_too_large) && self.drop_body()) {

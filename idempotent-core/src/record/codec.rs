@@ -108,18 +108,18 @@ impl Record {
         out.extend_from_slice(&self.checks.map(|checks| checks.fingerprint).unwrap_or_default());
 
         let Marks { caller, handler, credentials, parameters } = self.marks;
-        caller.inspect(|mark| put_field(out, CALLER_MARK, &[mark]));
-        handler.inspect(|mark| put_field(out, HANDLER_MARK, &[mark]));
-        credentials.inspect(|mark| put_field(out, CREDENTIALS_MARK, &[mark]));
-        parameters.inspect(|mark| put_field(out, PARAMETERS_MARK, &[mark]));
+        caller.inspect(|mark| put_short(out, CALLER_MARK, mark));
+        handler.inspect(|mark| put_short(out, HANDLER_MARK, mark));
+        credentials.inspect(|mark| put_short(out, CREDENTIALS_MARK, mark));
+        parameters.inspect(|mark| put_short(out, PARAMETERS_MARK, mark));
         if let Some(credentials) = self.checks.and_then(|checks| checks.credentials) {
-            put_field(out, LOGIN, &[&credentials]);
+            put_short(out, LOGIN, &credentials);
         }
         if self.attempt != 1 {
-            put_field(out, ATTEMPT, &[&self.attempt.to_be_bytes()]);
+            put_short(out, ATTEMPT, &self.attempt.to_be_bytes());
         }
         if let Some(business_key) = &self.business_key {
-            put_field(out, BUSINESS_KEY, &[&**business_key]);
+            put_short(out, BUSINESS_KEY, business_key);
         }
         for step in &self.steps {
             let mut name = Vec::new();
@@ -129,7 +129,7 @@ impl Record {
         if let Some(origin) = &self.origin {
             put_written(out, ORIGIN, |out| origin.write(out));
         }
-        self.settled_for.inspect(|&time| put_field(out, SETTLED_FOR, &[&millis(time)]));
+        self.settled_for.inspect(|&time| put_short(out, SETTLED_FOR, &millis(time)));
         self.note.as_ref().inspect(|note| put_field(out, NOTE, &[note.0.as_bytes()]));
         self.recovers.then(|| put_field(out, RECOVERS, &[]));
         self.task.as_ref().inspect(|task| put_written(out, TASK, |out| task.write(out)));
@@ -138,7 +138,7 @@ impl Record {
         }
         match self.response() {
             Some(response) => put_response(out, response),
-            None => put_field(out, RETENTION, &[&millis(self.retention)]),
+            None => put_short(out, RETENTION, &millis(self.retention)),
         }
     }
 
@@ -241,7 +241,13 @@ fn flag(set: bool, bit: u8) -> u8 {
     if set { bit } else { 0 }
 }
 
-#[inline]
+/// For a field whose length takes one byte.
+fn put_short<const N: usize>(out: &mut Vec<u8>, tag: u8, field: &[u8; N]) {
+    const { assert!(N < 0x80) };
+    out.extend_from_slice(&[tag, N as u8]);
+    out.extend_from_slice(field);
+}
+
 fn put_field(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]]) {
     out.push(tag);
     put_number(out, pieces.iter().map(|piece| piece.len() as u64).sum());

@@ -71,7 +71,7 @@ where
             return decide::task::on_repeat(&target, &found.record).map_err(Refusal::new);
         }
         let sealed = records.seal(id, &waiting.record)?;
-        let submitted = open.submit(id, sealed.as_ref().unwrap_or(&waiting.record), entry);
+        let submitted = open.submit(id, sealed.as_deref().unwrap_or(&waiting.record), entry);
         match submitted.instrument(self.span_for(id)).await? {
             Some(mut found) => {
                 records.open(id, &mut found)?;

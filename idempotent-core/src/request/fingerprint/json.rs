@@ -65,9 +65,15 @@ fn copy(out: &mut Vec<u8>, from: &[u8], length: usize) {
     let end = out.len() + length;
     match from.first_chunk::<32>() {
         Some(chunk) if length <= 32 => out.extend_from_slice(chunk),
-        _ => out.extend_from_slice(&from[..length]),
+        _ => return copy_long(out, &from[..length]),
     }
     out.truncate(end);
+}
+
+/// Apart, or the compiler makes one call of both copies.
+#[inline(never)]
+fn copy_long(out: &mut Vec<u8>, from: &[u8]) {
+    out.extend_from_slice(from);
 }
 
 /// What is left of the input after the part that was read.

@@ -80,6 +80,21 @@ impl BodyHasher {
         }
     }
 
+    /// As [`update`](Self::update), but a body that comes in one piece is not copied.
+    pub fn take(&mut self, chunk: Vec<u8>) {
+        let holds = self.holds(chunk.len());
+        match &mut self.0 {
+            Body::Json(buffer) | Body::Form(buffer) if holds && buffer.is_empty() => {
+                *buffer = chunk
+            }
+            _ => self.update(&chunk),
+        }
+    }
+
+    fn held(&self) -> usize {
+        if let Body::Json(buffer) = &self.0 { buffer.len() } else { 0 }
+    }
+
     /// Appends the canonical body, and returns how many of its values were `key`.
     fn write(&mut self, key: IsKey<'_>, out: &mut Vec<u8>) -> Result<usize, Refusal> {
         let start = out.len();
@@ -87,7 +102,6 @@ impl BodyHasher {
             Body::Raw(None) => return Ok(0),
             Body::Json(buffer) | Body::Form(buffer) if buffer.is_empty() => return Ok(0),
             Body::Json(buffer) => {
-                out.reserve(buffer.len());
                 out.push(b'J');
                 let mut canonical = Canonical::new(out, key);
                 if let Ok(text) = str::from_utf8(buffer)
@@ -132,7 +146,7 @@ impl Fingerprint {
         mut body: BodyHasher,
         key: IsKey<'_>,
     ) -> Result<Self, Refusal> {
-        let mut out = Vec::with_capacity(768);
+        let mut out = Vec::with_capacity(256 + body.held());
         out.push(b'R');
         for part in path {
             out.push(b'/');
@@ -158,6 +172,19 @@ impl Fingerprint {
         Self(out)
     }
 
+    /// As [`of_parts`](Self::of_parts), for headers' names and values.
+    pub fn of_headers<'a>(headers: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
+        let Self(mut out) = Self::of_parts([]);
+        for (name, value) in headers {
+            put_bytes(&mut out, name.as_bytes());
+            match name {
+                "authorization" => put_authorization(&mut out, value),
+                _ => put_bytes(&mut out, value),
+            }
+        }
+        Self(out)
+    }
+
     /// The fingerprint of a request's `Authorization` and `X-Api-Key` lines, if it has any.
     pub fn of_login<'a>(
         authorization: impl Iterator<Item = &'a [u8]>,
@@ -167,10 +194,7 @@ impl Fingerprint {
         for line in authorization {
             out.reserve(line.len() + 4);
             out.push(b'A');
-            put_bytes(&mut out, line);
-            // The scheme is case-insensitive. A line without a space is all secret.
-            let start = out.len() - line.len();
-            out[start..][..memchr::memchr(b' ', line).unwrap_or(0)].make_ascii_lowercase();
+            put_authorization(&mut out, line);
         }
         for line in api_keys {
             out.push(b'K');
@@ -178,4 +202,11 @@ impl Fingerprint {
         }
         (!out.is_empty()).then_some(Self(out))
     }
+}
+
+/// The scheme is case-insensitive. A line without a space is all secret.
+fn put_authorization(out: &mut Vec<u8>, line: &[u8]) {
+    put_bytes(out, line);
+    let start = out.len() - line.len();
+    out[start..][..memchr::memchr(b' ', line).unwrap_or(0)].make_ascii_lowercase();
 }

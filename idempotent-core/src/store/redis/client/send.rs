@@ -160,7 +160,7 @@ impl Sending<'_> {
             return Ok(Facts::default());
         }
         let facts = session.survey.facts(&session.connection, Toward::Key(self.command.key()));
-        self.router.watch(link, session, facts).await.map_err(Failure::Redis)
+        self.router.watch(link, session, pin!(facts)).await.map_err(Failure::Redis)
     }
 
     async fn exchange(
@@ -169,7 +169,7 @@ impl Sending<'_> {
         session: &Arc<Session>,
     ) -> Result<Value, Failure> {
         let reply = session.send(&self.command, self.is_asking, &mut self.may_have_landed);
-        self.router.watch(link, session, reply).await.map_err(Failure::Redis)
+        self.router.watch(link, session, pin!(reply)).await.map_err(Failure::Redis)
     }
 
     /// Refuses a call that is still waiting when it should have been sent. Most never wait, and
