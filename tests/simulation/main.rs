@@ -149,34 +149,35 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
         stages: [[Old, Old], [Old, Old], [Old, Both], [Both, New]][random.usize(..4)],
     };
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).build_local(Default::default()).unwrap().block_on(
-        async {
-            let world = Arc::new(World::new(plan, random, STORM));
-            let services =
-                Arc::new(Mutex::new((0..3).map(|n| Service::in_turn(&world, n)).collect()));
-            let clients = [(); 6].map(|()| tokio::spawn(client(world.clone(), services.clone())));
-            for _ in 0..4 {
-                tokio::spawn(tasks::client(world.clone(), services.clone()));
-            }
-            storm(&world, &services).await;
-            for client in clients {
-                client.await.unwrap();
-            }
-            let mut last = Service::start(&world, 1001, plan.stages[1]);
-            sleep(20 * LEASE).await;
-            // The first deploy is rolled back, or the move goes on.
-            if plan.stages == [Old, Both] && seed.is_multiple_of(2) {
-                last = Service::start(&world, 1004, Old);
-            } else if plan.stages == [Old, Both] {
-                services.lock().iter().for_each(|service| service.node.crash());
-                last.engine.finish_move().await.unwrap();
-                last = Service::start(&world, 1004, New);
-            }
-            tasks::settle(&world, &last).await;
-            settle(&world, &last).await;
-            (plan, std::mem::replace(&mut *world.history.lock(), History::new(plan)))
-        },
-    )
+    let runtime = runtime.enable_time().start_paused(true).build_local(Default::default()).unwrap();
+    let world = runtime.block_on(async {
+        let world = Arc::new(World::new(plan, random, STORM));
+        let services = Arc::new(Mutex::new((0..3).map(|n| Service::in_turn(&world, n)).collect()));
+        let clients = [(); 6].map(|()| tokio::spawn(client(world.clone(), services.clone())));
+        for _ in 0..4 {
+            tokio::spawn(tasks::client(world.clone(), services.clone()));
+        }
+        storm(&world, &services).await;
+        for client in clients {
+            client.await.unwrap();
+        }
+        let mut last = Service::start(&world, 1001, plan.stages[1]);
+        sleep(20 * LEASE).await;
+        // The first deploy is rolled back, or the move goes on.
+        if plan.stages == [Old, Both] && seed.is_multiple_of(2) {
+            last = Service::start(&world, 1004, Old);
+        } else if plan.stages == [Old, Both] {
+            services.lock().iter().for_each(|service| service.node.crash());
+            last.engine.finish_move().await.unwrap();
+            last = Service::start(&world, 1004, New);
+        }
+        tasks::settle(&world, &last).await;
+        settle(&world, &last).await;
+        world
+    });
+    drop(runtime);
+    let world = Arc::into_inner(world).expect("an engine outlived its runtime");
+    (plan, world.history.into_inner())
 }
 
 /// Seeds that meet a rare race during a move.

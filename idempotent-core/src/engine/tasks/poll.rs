@@ -68,20 +68,32 @@ pub(super) fn join(kind: Arc<Kind>) {
     let engine = kind.engine.clone();
     let mut kinds = engine.board.kinds.lock();
     kinds.push(kind);
-    match kinds.len() {
-        1 => engine.keeper.spawn(poll(engine.clone())),
+    let count = kinds.len();
+    drop(kinds);
+    match count {
+        1 => engine.keeper.spawn(poll(Poller(engine.clone()))),
         _ => engine.board.bell.notify_one(),
     }
 }
 
-async fn poll(engine: Engine) {
+/// Empties the board, at a drain or when its runtime ends. The board and its kinds own each other.
+struct Poller(Engine);
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        let _kinds = std::mem::take(&mut *self.0.board.kinds.lock());
+    }
+}
+
+async fn poll(poller: Poller) {
+    let engine = &poller.0;
     let (board, mut is_failing) = (&engine.board, false);
     // When the others were last told that this server takes each kind.
     let mut told = Vec::new();
     while !engine.keeper.busy.is_closed() {
         let kinds = board.kinds.lock().clone();
         told.resize(kinds.len(), None);
-        let round = take(&engine, &kinds).await.and(tell(&kinds, &mut told).await);
+        let round = take(engine, &kinds).await.and(tell(&kinds, &mut told).await);
         if let Some(error) = round.as_ref().err().filter(|_| !is_failing) {
             tracing::error!(error = error.to_string(), "cannot take tasks");
         }
@@ -93,7 +105,6 @@ async fn poll(engine: Engine) {
         let is_busy = board.last_ended.lock().is_some_and(|at| at.elapsed() < BUSY_FOR);
         let _ = timeout(if is_busy { BUSY_PAUSE } else { IDLE_PAUSE }, board.bell.notified()).await;
     }
-    board.kinds.lock().clear();
 }
 
 async fn tell(kinds: &[Arc<Kind>], told: &mut [Option<Instant>]) -> Result<(), StoreError> {
