@@ -176,8 +176,13 @@ fn simulate(seed: u64, removed: Removed) -> (Plan, History) {
         world
     });
     drop(runtime);
-    let world = Arc::into_inner(world).expect("an engine outlived its runtime");
-    (plan, world.history.into_inner())
+    // With `metrics`, the gauges let go of their engines on another thread.
+    let ended = std::time::Instant::now();
+    while Arc::strong_count(&world) > 1 {
+        assert!(ended.elapsed() < Duration::from_secs(60), "an engine outlived its runtime");
+        std::thread::yield_now();
+    }
+    (plan, Arc::into_inner(world).unwrap().history.into_inner())
 }
 
 /// Seeds that meet a rare race during a move.
