@@ -1,5 +1,7 @@
 //! A live process never loses a lease or a result.
 
+mod overload;
+
 use std::{
     future::{pending, ready},
     sync::{
@@ -14,7 +16,7 @@ use actix_web::{App, HttpResponse, http::header::Date, post, test, web};
 use futures::{TryStreamExt, future::join_all};
 use idempotent_actix::{Attempt, Idempotency, IdempotencyFilter, Recovery, idempotent};
 use idempotent_core::{
-    Engine, Job, KeyState, Lookup, MemoryStore, OnUnknown, Outcome,
+    Engine, Job, Lookup, MemoryStore, OnUnknown, Outcome,
     store::{Store, StoreError},
 };
 use idempotent_tests::{
@@ -179,28 +181,6 @@ async fn run_unsaved(engine: &Engine, store: &Faulty, jobs: usize, result: &str)
     };
     let outcomes = join_all((0..jobs).map(|key| engine.run(Job::new("big", key), work))).await;
     assert!(outcomes.iter().all(|outcome| summary(outcome) == "ran"));
-}
-
-#[tokio::test]
-async fn large_results_that_cannot_wait_are_saved_without_their_bodies() {
-    let store = Faulty::default();
-    let engine = Engine::new(store.clone());
-    run_unsaved(&engine, &store, 200, &"x".repeat(900_000)).await;
-    store.mend();
-    assert!(engine.drain(LONG).await);
-    let mut whole = 0;
-    for key in 0..200 {
-        let status = engine.status(&Lookup::new("big", key)).await.unwrap().unwrap();
-        assert_eq!(status.state, KeyState::Succeeded);
-        let retry = engine.run(Job::new("big", key), async |_| Ok::<_, ()>(String::new())).await;
-        assert!(
-            ["replayed", "response-unavailable"].contains(&summary(&retry)),
-            "{}",
-            summary(&retry)
-        );
-        whole += usize::from(summary(&retry) == "replayed");
-    }
-    assert!((100..200).contains(&whole), "{whole}");
 }
 
 #[tokio::test]
