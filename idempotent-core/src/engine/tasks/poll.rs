@@ -69,6 +69,7 @@ pub(super) fn join(kind: Arc<Kind>) {
     let mut kinds = engine.board.kinds.lock();
     kinds.push(kind);
     let count = kinds.len();
+    // A poller that cannot be spawned is dropped here, and takes this lock.
     drop(kinds);
     match count {
         1 => engine.keeper.spawn(poll(Poller(engine.clone()))),
