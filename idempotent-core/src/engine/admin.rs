@@ -5,7 +5,8 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::{
-    Engine, decide,
+    Engine,
+    decide::admin::{may_settle, settled},
     history::{self, Event, EventKind, Intent},
     index::entry_for,
     listings::is_unreadable,
@@ -113,7 +114,7 @@ impl Admin<'_> {
         let intent = Intent::write(self.1, key, event, &about).await?;
 
         for (index, (id, stored)) in found.iter().enumerate() {
-            let (new, keep) = decide::settled(&stored.record, token, result.clone());
+            let (new, keep) = settled(&stored.record, token, result.clone());
             let swapped = self.swap(id, &stored.record, &new, keep).await;
             // The authority decides who was first. A key's record that has moved on follows it.
             if !swapped.inspect_err(|_| self.log(id, kind, "may have settled a key"))? && index == 0
@@ -140,7 +141,7 @@ impl Admin<'_> {
     async fn to_settle(self, lookup: &Lookup) -> Result<Vec<Found>, Refusal> {
         let mut found = self.find(lookup).await?;
         let Some(((id, own), business)) = found.split_last() else { return Ok(found) };
-        if !decide::may_settle(own, business.first().map(|it| &it.1), lookup.listed)
+        if !may_settle(own, business.first().map(|it| &it.1), lookup.listed)
             .map_err(Refusal::new)?
         {
             return Ok(Vec::new());

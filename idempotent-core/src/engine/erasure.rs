@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{
     Engine,
     claim::new_token,
-    decide::{self, Erasing},
+    decide::admin::{Erasing, on_erasure},
     history::{Event, EventKind, Intent},
     listings::{READS_AT_ONCE, describe, is_unreadable},
     status::Unfinished,
@@ -96,7 +96,7 @@ async fn visit(
         let Some(found) = engine.records.get(&id).await? else { return Ok(None) };
         let marked = found.record.marks.caller.zip(found.record.checks.map(|it| it.fingerprint));
         let Some(caller) = listing.caller_of(marked) else { return Ok(None) };
-        match decide::on_erasure(&found, new_token(SystemTime::now())) {
+        match on_erasure(&found, new_token(SystemTime::now())) {
             Erasing::Nothing => return Ok(None),
             Erasing::Leave => {
                 let entry = describe(&engine.records, &id, Ok(Some(found))).await?;

@@ -112,7 +112,7 @@ fn a_rewritten_record_keeps_later_fields_for_as_long_as_they_apply() {
     let takeover = claimed(&own, &RERUNS, Some(&found));
     let state = State::Finished(Response::unavailable(201));
     let finished = next(&own, &own.key, &RERUNS, (&takeover, &Standing::default()), state);
-    for record in [takeover, finished, settled(&found.record, 2, None).0] {
+    for record in [takeover, finished, admin::settled(&found.record, 2, None).0] {
         assert_eq!(record.later, found.record.later[..1]);
     }
 }
