@@ -92,6 +92,17 @@ async fn tasks_in_memory() {
     keeps_tasks(Idempotency::new(store.clone()), Idempotency::new(store)).await;
 }
 
+#[tokio::test]
+async fn the_same_key_and_input_again_make_no_second_task() {
+    let (idempotency, runs) = (Idempotency::memory(), Arc::new(AtomicU32::new(0)));
+    let work = async move |_, _: ()| anyhow::Ok(runs.fetch_add(1, SeqCst) + 1);
+    let task = idempotency.task("counted", work).start();
+    for (key, run) in [(1, 1), (1, 1), (2, 2)] {
+        task.submit(key, &()).await.unwrap();
+        assert_eq!(task.wait(key, LONG).await.unwrap(), Some(run));
+    }
+}
+
 async fn keeps_tasks_at(address: &str) {
     let connect = async || Idempotency::connect(address).await.unwrap().prefix("o'{a}%");
     keeps_tasks(connect().await, connect().await).await;
