@@ -153,6 +153,20 @@ async fn an_owner_that_lost_its_lease_cannot_commit() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: use tests/run"]
+async fn an_owner_whose_record_is_gone_cannot_commit() {
+    let (_postgres, pool, idempotency) = start(4).await;
+    let slow = serve(&idempotency.lease_seconds(3600));
+    let delete = async {
+        slow.runs.reaches(1).await;
+        sqlx::query("DELETE FROM idempotent_records").execute(&pool).await.unwrap();
+        slow.runs.open_gate();
+    };
+    tokio::join!(slow.keyed("/credit/gated", "k"), delete).0.is("409 in-progress");
+    assert_eq!(credits(&pool, "k").await, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
 async fn waiting_duplicates_leave_the_pool_to_other_work() {
     let (_postgres, pool, idempotency) = start(3).await;
     let server = serve(&idempotency);

@@ -200,6 +200,30 @@ async fn a_prefix_a_role_and_a_schema_stay_text_in_a_commit() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: use tests/run"]
+async fn a_commit_finds_its_table_however_the_search_path_is_spelled() {
+    let postgres = Postgres::start().await;
+    let admin = postgres.pool(1).await;
+    for (schema, path) in [
+        (r#""a, ""B""""#, r#"missing,"a, ""B""",public"#),
+        (r#""my-shopÉ""#, " Missing ,\tMY-ShopÉ"),
+        (r#""o""dd""#, r#"o"dd, public"#),
+        ("test", r#""$user", public"#),
+    ] {
+        admin.execute(AssertSqlSafe(format!("CREATE SCHEMA {schema}"))).await.unwrap();
+        let pool = sqlx::postgres::PgPoolOptions::new().after_connect(move |connection, _| {
+            let set = sqlx::query("SELECT set_config('search_path', $1, false)").bind(path);
+            Box::pin(async { set.execute(connection).await.map(drop) })
+        });
+        let store = PostgresStore::new(pool.connect(&postgres.url()).await.unwrap());
+        store.migrate().await.unwrap();
+        let engine = Engine::new(store);
+        assert!(matches!(commit(&engine, "key").await, Outcome::Ran(_)), "{path}");
+        assert!(matches!(commit(&engine, "key").await, Outcome::Replayed(_)), "{path}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
 async fn idle_connections_that_were_dropped_with_no_reset_cost_no_request() {
     let postgres = Postgres::start().await;
     let proxy = Proxy::to(postgres.port).await;

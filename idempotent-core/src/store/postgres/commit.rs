@@ -3,14 +3,14 @@
 //!
 //! Such a message takes no parameters. So it holds only numbers, escaped text, and bytes in hex.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Write, sync::Arc, time::Duration};
 
 use sqlx::{AssertSqlSafe, Executor, PgConnection, postgres::PgTransactionManager as Manager};
 use sqlx_core::transaction::TransactionManager as _;
 
 use crate::store::{Record, RecordId, Revision};
 
-/// A record, with the revision that it replaces and the time for which to keep it.
+/// A record, with its attempt's revision that it replaces and the time for which to keep it.
 pub(crate) type Save<'a> = (&'a RecordId, Revision, &'a Record, Duration);
 
 /// PostgreSQL reads a larger record faster as a parameter.
@@ -27,23 +27,31 @@ pub(super) struct Home {
 }
 
 impl Home {
-    pub fn new(role: String, path: String) -> Arc<Self> {
-        let go_there = format!(
-            "SELECT set_config('role', {}, true), set_config('search_path', {}, true)",
-            text(&role),
-            text(&path)
-        );
+    /// Gives the role, the search path, and its names as PostgreSQL reads them.
+    pub const QUERY: &str = r#"SELECT current_setting('role'), path, ARRAY(
+        SELECT coalesce(replace(name[1], '""', '"'), lower(name[2] COLLATE "C"))
+        FROM regexp_matches(path, '"((?:[^"]|"")*)"|([^[:space:],]+)', 'g') name
+    ) FROM current_setting('search_path') path"#;
+
+    /// `SET` needs no plan, unlike `set_config`, but takes the path name by name.
+    pub fn new((role, path, mut names): (String, String, Vec<String>)) -> Arc<Self> {
+        names.resize(names.len().max(1), String::new());
+        let names = Vec::from_iter(names.iter().map(|name| text(name))).join(", ");
+        let go_there = format!("SET LOCAL ROLE {}; SET LOCAL search_path = {names}", text(&role));
         Arc::new(Self { role, path, go_there })
     }
 }
 
 /// A string constant in which all but plain letters are escaped, whatever the session's settings.
 fn text(text: &str) -> String {
-    let escape = |byte: u8| match byte.is_ascii_alphanumeric() {
-        true => String::from(char::from(byte)),
-        false => format!("\\x{byte:02x}"),
-    };
-    format!("E'{}'", String::from_iter(text.bytes().map(escape)))
+    let mut constant = String::from("E'");
+    for byte in text.bytes() {
+        match byte.is_ascii_alphanumeric() {
+            true => constant.push(char::from(byte)),
+            false => _ = write!(constant, "\\x{byte:02x}"),
+        }
+    }
+    constant + "'"
 }
 
 /// sqlx logs the text of a slow statement as a warning.
@@ -77,7 +85,9 @@ pub(super) async fn send(
 }
 
 /// Unlike an UPDATE, this takes no predicate lock that would fail other transactions. It fails where
-/// it made a new row, or marked another's with the sequence 0, which no save has.
+/// it made a new row, or marked another's: both get the sequence 0, which no save has.
+///
+/// It is planned anew each time, so its numbers are quoted, which spares each a cast.
 async fn saving(
     connection: &mut PgConnection,
     (id, expected, record, keep): Save<'_>,
@@ -92,14 +102,13 @@ async fn saving(
         "decode(current_setting('idempotent.record'), 'hex')".to_owned()
     };
     let (name, seconds) = (text(&id.name()), keep.as_secs_f64());
-    let (token, sequence) = (record.revision.token.cast_signed(), record.revision.sequence);
-    let (old_token, old_sequence) = (expected.token.cast_signed(), expected.sequence);
+    let (token, before, after) =
+        (expected.token.cast_signed(), expected.sequence, record.revision.sequence);
     Ok(format!(
         "INSERT INTO idempotent_records AS old (name, token, sequence, record, expires_at) \
-         VALUES ({name}, {token}, {sequence}, {bytes}, statement_timestamp() + '{seconds:.3} s') \
-         ON CONFLICT (name) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at, \
-         token = excluded.token, sequence = CASE WHEN old.token = {old_token} \
-         AND old.sequence <= {old_sequence} THEN excluded.sequence ELSE 0 END \
-         RETURNING (CASE WHEN sequence = 0 OR xmax = '0' THEN '{FENCED_OUT}' END)::int"
+         VALUES ({name}, '0', '0', '', 'epoch') ON CONFLICT (name) DO UPDATE \
+         SET record = {bytes}, expires_at = statement_timestamp() + '{seconds:.3} s', sequence = CASE \
+         WHEN old.token = '{token}' AND old.sequence <= '{before}' THEN int8 '{after}' ELSE '0' END \
+         RETURNING (CASE sequence WHEN '0' THEN '{FENCED_OUT}' END)::int"
     ))
 }

@@ -44,7 +44,7 @@ impl Turns {
         let is_old = |nth| self.0.lock().get(nth).is_none_or(|at| at.elapsed() > TRUSTED_FOR);
         let mut tested = None;
         if pool.num_idle().checked_sub(1).is_some_and(is_old) {
-            tested = timeout(limit / 5, test(pool)).await.ok().flatten();
+            tested = timeout(limit / 5, Box::pin(test(pool))).await.ok().flatten();
             while tested.is_none()
                 && let Some(idle) = pool.try_acquire()
             {
@@ -53,7 +53,8 @@ impl Turns {
         }
         let connection = match tested {
             Some(connection) => connection,
-            None => pool.acquire().await?,
+            // Its 13 KB would be part of each handler that has a `Transaction`.
+            None => Box::pin(pool.acquire()).await?,
         };
         let mut turns = self.0.lock();
         turns.push_front(Instant::now());

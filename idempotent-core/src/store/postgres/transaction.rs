@@ -68,12 +68,10 @@ impl Transactions {
         if let Some(home) = self.home.get() {
             return Ok(home.clone());
         }
-        let query =
-            || sqlx::query("SELECT current_setting('role'), current_setting('search_path')");
-        let rows = self.queues.query(Lane::Owners, limit, query).await?;
+        let rows = self.queues.query(Lane::Owners, limit, || sqlx::query(Home::QUERY)).await?;
         let row = rows.first().ok_or(sqlx::Error::RowNotFound);
-        let (role, path) = row.and_then(|row| FromRow::from_row(&**row)).map_err(explain)?;
-        Ok(self.home.get_or_init(|| Home::new(role, path)).clone())
+        let settings = row.and_then(|row| FromRow::from_row(&**row)).map_err(explain)?;
+        Ok(self.home.get_or_init(|| Home::new(settings)).clone())
     }
 
     /// Renews a lease and leaves its record alone. Returns false if the record is another's.
