@@ -16,7 +16,7 @@ use crate::{
     detach::Detachable,
     handlers::Handler,
     http::{refusal::Refusal, tap::Tap},
-    protect::{Door, prepare, respond},
+    protect::{Door, Prepared, respond},
     recover::{Asker, Recovery},
     route::{RouteValues, method_and_pattern},
 };
@@ -95,14 +95,18 @@ where
     route.handler = Some(handler);
     let span = trace.0.clone();
     let protected = move |context: Rc<Context>| async move {
-        let recovers = ask_then_body.is_some();
-        let prepared = match prepare(&request, handler.options, route, tap, recovers).await {
+        let (request, context, options) = (&request, &*context, handler.options);
+        let prepared = match Prepared::new(request, options, ask_then_body.is_some()) {
             Ok(prepared) => prepared,
-            Err(stop) => return respond(stop, &request, &trace),
+            Err(stop) => return respond(stop, request, &trace),
         };
-        let (request, context, ask_then_body) = (&request, &*context, &mut ask_then_body);
-        let mut door = AttributeDoor { handler, request, context, ask_then_body, body: &mut body };
-        let served = prepared.serve(&mut door, context, &trace).await;
+        let identity = match route.identify(request, options, prepared.service(), tap).await {
+            Ok(identity) => identity,
+            Err(stop) => return respond(stop, request, &trace),
+        };
+        let (ask_then_body, body) = (&mut ask_then_body, &mut body);
+        let mut door = AttributeDoor { handler, request, context, ask_then_body, body };
+        let served = prepared.serve(identity.as_ref(), &mut door, context, &trace).await;
         served.unwrap_or_else(|stop| respond(stop, request, &trace))
     };
     Either::Right(Detachable::new(context, span, protected))
@@ -132,7 +136,7 @@ where
     async fn recover(&mut self) -> Recovery {
         let asker = Asker::about(self.request);
         if let Some(ask_then_body) = self.ask_then_body.take() {
-            *self.body = Some(ask_then_body(asker.clone()).await.0);
+            *self.body = Some(Box::pin(ask_then_body(asker.clone())).await.0);
         }
         asker.answer()
     }
@@ -148,9 +152,10 @@ where
             Box::pin(attempt.reserve_connection()).await?;
         }
         if let Some(ask_then_body) = self.ask_then_body.take() {
-            *self.body = Some(ask_then_body(Asker::default()).await.0);
+            *self.body = Some(Box::pin(ask_then_body(Asker::default())).await.0);
         }
-        Ok(match self.body.take() {
+        // Boxed, so that a replay sets aside no room for running the handler.
+        Ok(match self.body.take().map(Box::pin) {
             Some(body) => body.await.respond_to(self.request).map_into_boxed_body(),
             None => HttpResponse::InternalServerError().finish(),
         })

@@ -84,8 +84,10 @@ impl Rule {
         if has_cookies && counts("cookie") {
             parts.extend(cookies(request).into_iter().map(|cookie| ("cookie", cookie.into())));
         }
-        if counts("host") {
-            parts.extend(hosts.name(request).map(|name| ("host", name.into())));
+        if counts("host")
+            && let Some(name) = hosts.name(request)
+        {
+            parts.push(("host", name.into()));
         }
         parts.sort_by_key(|(name, _)| *name);
         parts
@@ -151,8 +153,10 @@ impl<'a> Hosts<'a> {
     fn name(self, request: &HttpRequest) -> Option<Vec<u8>> {
         let info = self.has_forwarded.then(|| request.connection_info());
         let host = info.as_ref().map(|info| info.host());
-        let host = host.or(self.lines.into_iter().flatten().next()).or(request.uri().host())?;
-        let name = host.split([':', ',']).next()?.trim_ascii().trim_end_matches('.');
+        let [forwarded, original, own] = self.lines;
+        let host = host.or(forwarded).or(original).or(own).or_else(|| request.uri().host())?;
+        let end = host.bytes().position(|byte| matches!(byte, b':' | b',')).unwrap_or(host.len());
+        let name = host.get(..end)?.trim_ascii().trim_end_matches('.');
         let is_address = name.starts_with('[')
             || name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'))
             || name.eq_ignore_ascii_case("localhost");

@@ -65,7 +65,8 @@ pub(crate) struct Detachable<F: Future + 'static> {
 
 impl<F: Future + 'static> Detachable<F> {
     pub fn new(context: Rc<Context>, span: Span, start: impl FnOnce(Rc<Context>) -> F) -> Self {
-        let future = Box::pin(start(context.clone()));
+        // Unlike `Box::pin`, this makes the future in place, and copies none of its unused room.
+        let future = Box::into_pin(Box::write(Box::new_uninit(), start(context.clone())));
         Self { future: Some(future.instrument(span)), context, is_detached: false }
     }
 }

@@ -69,17 +69,17 @@ impl Handler {
 
 /// A sum, since headers come in any order. A server's port is no part of the request.
 fn what_guards_see(request: &HttpRequest) -> u64 {
-    let headers = request.headers().iter().filter(|(name, _)| **name != CONTENT_LENGTH);
-    let hashes = headers.map(|(name, value)| {
-        let mut value = value.as_bytes();
-        if *name == HOST {
-            value = value.split(|&byte| byte == b':').next().unwrap_or(value);
-        }
-        hash(value, hash(name.as_ref(), 0))
-    });
-    let (host, query) = (request.uri().host(), request.uri().query());
-    let from_uri = [host, query].into_iter().flatten().map(|it| hash(it.as_bytes(), 0));
-    hashes.chain(from_uri).fold(0, u64::wrapping_add)
+    let from_uri = |part: Option<&str>| part.map_or(0, |it| hash(it.as_bytes(), 0));
+    let mut sum = from_uri(request.uri().host()).wrapping_add(from_uri(request.uri().query()));
+    for (name, value) in request.headers() {
+        let value = match *name {
+            CONTENT_LENGTH => continue,
+            HOST => value.as_bytes().split(|&byte| byte == b':').next().unwrap_or_default(),
+            _ => value.as_bytes(),
+        };
+        sum = sum.wrapping_add(hash(value, hash(name.as_ref(), 0)));
+    }
+    sum
 }
 
 fn short(hash: u64) -> [u8; 3] {

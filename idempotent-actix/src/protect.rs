@@ -1,7 +1,7 @@
 //! The HTTP boundary, which the attribute and the filter share.
 //!
-//! [`prepare`] reduces a request to its identity. [`Prepared::serve`] hands that to the engine's
-//! driver, with the handler as its work, and turns the driver's answer into a response.
+//! [`Prepared::serve`] hands a request's identity to the engine's driver, with the handler as its
+//! work, and turns the driver's answer into a response.
 
 use std::panic::AssertUnwindSafe;
 
@@ -19,12 +19,10 @@ use crate::{
         extractor_errors,
         refusal::{Refusal, Stop},
         response,
-        tap::Tap,
     },
-    idempotency::Idempotency,
+    idempotency::{Idempotency, Settings},
     options::{Keeping, Options, is_success},
     recover::Recovery,
-    route::RouteValues,
 };
 
 /// The way to a handler: the attribute's body, or the service inside a filter.
@@ -46,42 +44,39 @@ pub(crate) trait Door {
     async fn call(&mut self, attempt: &Attempt) -> Result<HttpResponse, Refusal>;
 }
 
+/// A route's options, with the service's defaults filled in.
 pub(crate) struct Prepared {
     idempotency: Idempotency,
-    /// `None` if the request has no key and needs none.
-    identity: Option<Identity>,
     pub policy: Policy,
     keeping: Keeping,
     key_header: Option<String>,
 }
 
-pub(crate) async fn prepare(
-    request: &HttpRequest,
-    options: &Options,
-    route: RouteValues,
-    tap: Option<Tap>,
-    recovers: bool,
-) -> Result<Prepared, Stop> {
-    let idempotency = Idempotency::of(request)?;
-    let service = &*idempotency.0;
-    let identity = route.identify(request, options, service, tap).await?;
-    let (policy, keeping) =
-        (options.policy(&service.options, recovers), options.keeping(&service.options));
-    let key_header = options.key_header(&service.options).map(str::to_owned);
-    Ok(Prepared { idempotency: idempotency.clone(), identity, policy, keeping, key_header })
-}
-
 impl Prepared {
+    pub fn new(request: &HttpRequest, options: &Options, recovers: bool) -> Result<Self, Stop> {
+        let idempotency = Idempotency::of(request)?.clone();
+        let service = &idempotency.0.options;
+        let (policy, keeping) = (options.policy(service, recovers), options.keeping(service));
+        let key_header = options.key_header(service).map(str::to_owned);
+        Ok(Self { idempotency, policy, keeping, key_header })
+    }
+
+    pub fn service(&self) -> &Settings {
+        &self.idempotency.0
+    }
+
+    /// `identity` is `None` if the request has no key and needs none.
     pub async fn serve(
         &self,
+        identity: Option<&Identity>,
         door: &mut impl Door,
         context: &Context,
         trace: &Trace,
     ) -> Result<HttpResponse, Stop> {
-        context.must_finish.set(self.identity.is_some());
+        context.must_finish.set(identity.is_some());
         let mut handler = HandlerWork { door, context, keeping: self.keeping, output: None };
         let engine = &self.idempotency.0.engine;
-        let answer = engine.drive(&self.policy, self.identity.as_ref(), &mut handler, trace).await;
+        let answer = engine.drive(&self.policy, identity, &mut handler, trace).await;
         if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
             && let Some(request) = handler.door.request()
         {
@@ -101,6 +96,7 @@ impl Prepared {
 }
 
 /// The response to a request that was stopped.
+#[cold]
 pub(crate) fn respond(stop: Stop, request: &HttpRequest, trace: &Trace) -> HttpResponse {
     match stop {
         Stop::Refused(refusal) => {

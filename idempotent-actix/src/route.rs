@@ -84,13 +84,14 @@ impl RouteValues {
     ) -> Result<Option<Identity>, Stop> {
         let has_own_key = self.values.as_ref().is_some_and(|values| values.key.is_some());
         let Some(mut named) = self.name(request, options, service)? else { return Ok(None) };
+        let own_key = has_own_key.then(|| named.key.clone());
         let former_path =
             options.formerly.as_ref().map(|_| formerly::path(&named.operation, request));
         let former_path = former_path.transpose()?;
         if let Some(fingerprint) = self.values.as_mut().and_then(|values| values.fingerprint.take())
         {
             named.fingerprint = fingerprint?;
-            named.parameters = parameters(request, has_own_key.then_some(&named.key));
+            named.parameters = parameters(request, own_key.as_ref());
             return Ok(Some(service.engine.identify(named)));
         }
 
@@ -113,14 +114,16 @@ impl RouteValues {
         let query = request.query_string();
         Ok(Some(match body {
             Body::Hashed(body) => {
-                service.engine.identify(with_body(named, has_own_key, path, query, body)?)
+                named.fingerprint = fingerprint(own_key.as_ref(), path, query, body)?;
+                service.engine.identify(named)
             }
             Body::Large(body) => {
                 let path = Vec::from_iter(path.iter().map(ToString::to_string));
                 let (engine, query) = (service.engine.clone(), query.to_owned());
                 let identify = move |body| {
                     let path = Vec::from_iter(path.iter().map(String::as_str));
-                    Ok(engine.identify(with_body(named, has_own_key, &path, &query, body)?))
+                    named.fingerprint = fingerprint(own_key.as_ref(), &path, &query, body)?;
+                    Ok(engine.identify(named))
                 };
                 Box::pin(body.reduce(identify)).await?
             }
@@ -169,10 +172,18 @@ impl RouteValues {
             Some(_) => (None, None),
             None => (credentials::login(request), Some(service.credentials.of(request, header)?)),
         };
-        let named =
-            Request::new(operation, caller.unwrap_or_default(), key, Fingerprint::default());
-        let note = self.values.as_mut().and_then(|values| values.note.take());
-        Ok(Some(Request { login, credentials, business_key, handler, note, ..named }))
+        Ok(Some(Request {
+            operation,
+            caller: caller.unwrap_or_default(),
+            key,
+            fingerprint: Fingerprint::default(),
+            login,
+            credentials,
+            parameters: None,
+            business_key,
+            handler,
+            note: self.values.as_mut().and_then(|values| values.note.take()),
+        }))
     }
 }
 
@@ -193,16 +204,14 @@ fn parameters(request: &HttpRequest, own_key: Option<&Key>) -> Option<[Fingerpri
 }
 
 /// A key from the request's own data is left out of its fingerprint.
-fn with_body(
-    mut named: Request,
-    has_own_key: bool,
+fn fingerprint(
+    own_key: Option<&Key>,
     path: &[&str],
     query: &str,
     body: BodyHasher,
-) -> Result<Request, Refusal> {
-    let is_key: &dyn Fn(&str) -> bool = &|text| named.key.is_spelled(text);
-    named.fingerprint = Fingerprint::of_request(path, query, body, has_own_key.then_some(is_key))?;
-    Ok(named)
+) -> Result<Fingerprint, Refusal> {
+    let is_key = own_key.map(|key| move |text: &str| key.is_spelled(text));
+    Fingerprint::of_request(path, query, body, is_key.as_ref().map(|it| it as _))
 }
 
 pub(crate) fn method_and_pattern(request: &HttpRequest) -> CompactString {
@@ -211,5 +220,5 @@ pub(crate) fn method_and_pattern(request: &HttpRequest) -> CompactString {
         "" => request.match_pattern(),
         _ => request.resource_map().match_pattern(request.match_info().as_str()),
     };
-    [request.method().as_str(), " ", pattern.as_deref().unwrap_or("*")].into_iter().collect()
+    CompactString::new(request.method()) + " " + pattern.as_deref().unwrap_or("*")
 }

@@ -142,21 +142,25 @@ struct More {
 }
 
 impl Refusal {
+    #[cold]
     pub(crate) fn new(code: RefusalCode) -> Self {
         Self { code, more: Arc::default() }
     }
 
     #[doc(hidden)]
+    #[cold]
     pub fn explained(code: RefusalCode, detail: impl Into<Cow<'static, str>>) -> Self {
         Self { code, more: Arc::new(More { detail: Some(detail.into()), ..More::default() }) }
     }
 
     #[doc(hidden)]
+    #[cold]
     pub fn caused(code: RefusalCode, cause: impl Into<anyhow::Error>) -> Self {
         Self { code, more: Arc::new(More { cause: Some(cause.into()), ..More::default() }) }
     }
 
     #[doc(hidden)]
+    #[cold]
     pub fn not_configured(fix: impl Into<String>) -> Self {
         Self::caused(RefusalCode::NotConfigured, anyhow::Error::msg(fix.into()))
     }

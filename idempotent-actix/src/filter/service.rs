@@ -20,7 +20,7 @@ use crate::{
         tap::Tap,
     },
     options::Options,
-    protect::{Door, prepare, respond},
+    protect::{Door, Prepared, respond},
     recover::Recovery,
     route::RouteValues,
 };
@@ -138,13 +138,17 @@ where
         let (head, payload) = request.parts_mut();
         let route = fills.iter().fold(RouteValues::default(), |route, fill| fill(route, head));
         let tap = (!route.has_fingerprint()).then(|| Tap::install(head, payload));
-        let prepared = prepare(head, options, route, tap, recover.is_some()).await;
+        let prepared = async {
+            let prepared = Prepared::new(head, options, recover.is_some())?;
+            Ok((route.identify(head, options, prepared.service(), tap).await?, prepared))
+        };
+        let prepared = prepared.await;
         let mut door =
             Wrapped { inner: self, context: &context, holds: false, at: At::Waiting(request) };
         let served = match prepared {
-            Ok(prepared) => {
+            Ok((identity, prepared)) => {
                 door.holds = prepared.policy.holds();
-                prepared.serve(&mut door, &context, &trace).await
+                prepared.serve(identity.as_ref(), &mut door, &context, &trace).await
             }
             Err(stop) => Err(stop),
         };

@@ -32,6 +32,7 @@ pub(crate) enum Stop {
 }
 
 impl<T: Into<Refusal>> From<T> for Stop {
+    #[cold]
     fn from(refusal: T) -> Self {
         Self::Refused(refusal.into())
     }
@@ -92,6 +93,7 @@ impl Refusal {
 }
 
 impl From<idempotent_core::Refusal> for Refusal {
+    #[cold]
     fn from(refusal: idempotent_core::Refusal) -> Self {
         Self { inner: refusal, rendered: None }
     }

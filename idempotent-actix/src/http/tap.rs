@@ -49,7 +49,7 @@ struct Tapped {
 /// A body that has arrived in full.
 pub(crate) enum Body {
     Hashed(BodyHasher),
-    Large(LargeBody),
+    Large(Box<LargeBody>),
 }
 
 pub(crate) struct LargeBody {
@@ -82,7 +82,10 @@ impl Tap {
         let broken = || Stop::Failed(PayloadError::Incomplete(None).into());
         let mut hasher = self.0.borrow_mut().hasher.take().ok_or_else(broken)?;
         let seen = std::mem::take(&mut self.0.borrow_mut().seen);
-        let unread = self.read_ahead(request, limit, &mut hasher).await?;
+        let mut unread = Spool::default();
+        if !matches!(self.0.borrow().source, Payload::None) {
+            unread = self.read_ahead(request, limit, &mut hasher).await?;
+        }
         let Tapped { read, broken: is_broken, .. } = *self.0.borrow();
         // An extractor such as `Option<Json<_>>` may have swallowed the error.
         if is_broken {
@@ -96,7 +99,7 @@ impl Tap {
         }
         if hasher.holds(0) {
             if read > INLINE_BYTES {
-                return Ok(Body::Large(LargeBody { tap: self, hasher, seen, unread }));
+                return Ok(Body::Large(LargeBody { tap: self, hasher, seen, unread }.into()));
             }
             show(seen, &unread, &mut hasher)?;
         }
@@ -116,9 +119,6 @@ impl Tap {
             Stop::from(Refusal::explained(RefusalCode::RequestTooLarge, detail))
         };
         let (mut spool, start) = (Spool::default(), self.0.borrow().read);
-        if matches!(self.0.borrow().source, Payload::None) {
-            return Ok(spool);
-        }
         if declared_length(request).saturating_sub(start) > limit {
             return Err(too_large());
         }

@@ -63,7 +63,7 @@ impl<'a> Claim<'a> {
 
     /// Writes it where there is no record, or over the previous one. If another write came first,
     /// gives what is there now in its place.
-    pub async fn write(mut self) -> Result<Result<Self, Option<Stored>>, StoreError> {
+    pub async fn write(&mut self) -> Result<Result<(), Option<Stored>>, StoreError> {
         let (records, id) = (&self.engine.records, &self.target.id);
         let replaced =
             self.previous.as_ref().filter(|_| !self.is_first).map(|it| it.record.revision);
@@ -76,15 +76,15 @@ impl<'a> Claim<'a> {
         let reply = records.call(id, action, purpose, None).await;
         let reply = reply.inspect_err(|error| self.may_have_landed = error.may_have_landed)?;
         let found = match (replaced, reply.found) {
-            (None, None) => return Ok(Ok(self)),
-            (Some(_), _) if reply.changed => return Ok(Ok(self)),
+            (None, None) => return Ok(Ok(())),
+            (Some(_), _) if reply.changed => return Ok(Ok(())),
             (None, found) => found,
             (Some(_), _) => records.get(id).await?,
         };
         // A store may repeat a call, and then finds what the first one wrote.
         self.may_have_landed =
             found.as_ref().is_some_and(|it| it.record.revision == self.record.revision);
-        Ok(if self.may_have_landed { Ok(self) } else { Err(found) })
+        Ok(if self.may_have_landed { Ok(()) } else { Err(found) })
     }
 
     pub fn doubt(&self) -> Doubt {

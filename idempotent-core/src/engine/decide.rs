@@ -115,6 +115,7 @@ pub(super) struct Bid {
 }
 
 /// The running record that claims `target`, in the place of `previous`.
+#[inline]
 pub(super) fn claim(
     identity: &Identity,
     target: &Target,
@@ -348,6 +349,7 @@ pub(super) struct Standing {
 
 /// The record that follows `claim`, but for its sequence number. It holds everything saved so far,
 /// so a later write makes up for one that was lost.
+#[inline]
 pub(super) fn next(
     identity: &Identity,
     target: &Target,
@@ -355,7 +357,8 @@ pub(super) fn next(
     (claim, standing): (&Record, &Standing),
     state: State,
 ) -> Record {
-    let mut record = Record { attempt: standing.number, ..claim.successor(claim.revision, state) };
+    let mut record = claim.successor(claim.revision, state);
+    record.attempt = standing.number;
     if record.response().is_none() {
         record.hold = standing.hold;
         record.follows_unknown = standing.follows_unknown;

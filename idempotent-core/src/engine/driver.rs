@@ -122,8 +122,7 @@ impl<'a, W: Work> Driver<'a, W> {
                 Box::pin(tenure.lease.enter()).await?;
             }
             let Err(refusal) = tenure.lease.make_sure("start").await else {
-                // Boxed, as it is as large as the handler, and a replay never needs it.
-                return Box::pin(self.run(tenure, start)).await;
+                return self.run(tenure, start).await;
             };
             // If another request has taken the key over, this one is now its duplicate.
             if refusal.code() != RefusalCode::InProgress {
@@ -225,18 +224,19 @@ impl<'a, W: Work> Driver<'a, W> {
                     Verdict::TakeOver => seen = Some(found),
                 }
             }
-            seen = match self.check_room() {
-                Ok(()) => match Claim::new(engine, (identity, target), policy, holds, seen)
-                    .write()
-                    .await?
-                {
-                    Ok(claim) => return Ok(Taken::Claimed(claim)),
-                    Err(found) => found,
-                },
-                Err(no_room) if seen.is_some() => return Err(no_room),
+            if let Err(no_room) = self.check_room() {
+                if seen.is_some() {
+                    return Err(no_room);
+                }
                 // A finished key still replays.
-                Err(no_room) => Some(engine.records.get(id).await?.ok_or(no_room)?),
-            };
+                seen = Some(engine.records.get(id).await?.ok_or(no_room)?);
+                continue;
+            }
+            let mut claim = Claim::new(engine, (identity, target), policy, holds, seen);
+            match claim.write().await? {
+                Ok(()) => return Ok(Taken::Claimed(claim)),
+                Err(found) => seen = found,
+            }
         }
         // Others won every race.
         Ok(Taken::Busy(id))
@@ -282,7 +282,7 @@ impl<'a, W: Work> Driver<'a, W> {
     ) -> Result<Answer, Refusal> {
         telemetry::count("idempotent_unprotected_runs_total", "reason", reason);
         let tenure = Tenure::start(self.engine, self.policy, identity, None);
-        Box::pin(self.run(tenure, Start::Run)).await.map(|_| Answer::Unprotected)
+        self.run(tenure, Start::Run).await.map(|_| Answer::Unprotected)
     }
 
     /// Runs the work, and records how it ended. If this future is dropped, the tenure makes the

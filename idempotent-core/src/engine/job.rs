@@ -231,7 +231,8 @@ where
         }
         let Some(work) = self.work.take() else { return Ending::NeverRan };
         let ending;
-        (ending, self.outcome) = match work(attempt.clone()).await {
+        // Boxed, so that a replay sets aside no room for running the work.
+        (ending, self.outcome) = match Box::pin(work(attempt.clone())).await {
             Ok(value) => (Ending::Succeeded, Outcome::Ran(value)),
             Err(error) => (Ending::Errored, Outcome::Failed(error)),
         };

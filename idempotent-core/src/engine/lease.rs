@@ -70,6 +70,7 @@ pub(super) enum Phase {
 }
 
 impl Lease {
+    #[inline]
     fn new(
         engine: &Engine,
         policy: &Policy,
@@ -261,7 +262,7 @@ impl Lease {
         while let Some(write) = writes.first_mut() {
             if write.save(&self.records, purpose).await? {
                 self.refile(write);
-                writes.drain(..1);
+                writes.remove(0);
             } else {
                 lost_lease(&write.id, "save");
                 // The key's record must not be given a result that the business record refused.
@@ -310,7 +311,7 @@ impl Tenure {
         self.save().await;
     }
 
-    pub async fn save(mut self) {
+    pub async fn save(&mut self) {
         if let Some(writes) = &mut self.unsaved
             && let Err(error) = self.lease.save(writes).await
         {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{StreamExt, future::Either, stream::FuturesUnordered};
 use tokio::time::{timeout, timeout_at};
 
 use super::{index::Pace, moving::Old};
@@ -61,16 +61,17 @@ impl Records {
     }
 
     /// `written` is what the attempt last wrote there, if that is known.
-    pub async fn call(
-        &self,
-        id: &RecordId,
-        action: Action<'_>,
+    #[inline]
+    pub fn call<'a>(
+        &'a self,
+        id: &'a RecordId,
+        action: Action<'a>,
         purpose: Purpose,
-        written: Option<&Arc<Record>>,
-    ) -> Result<Reply, StoreError> {
+        written: Option<&'a Arc<Record>>,
+    ) -> impl Future<Output = Result<Reply, StoreError>> {
         match self.moving() {
-            Some(moving) => Box::pin(moving.call(id, action, purpose)).await,
-            None => self.call_on(self.side(), id, action, purpose, written).await,
+            Some(moving) => Either::Left(Box::pin(moving.call(id, action, purpose))),
+            None => Either::Right(self.call_on(self.side(), id, action, purpose, written)),
         }
     }
 

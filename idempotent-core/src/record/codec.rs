@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
 
 use super::{
     assignment::Assignment,
@@ -143,14 +144,14 @@ impl Record {
     }
 
     /// `None` for any bytes that [`to_bytes`](Self::to_bytes) did not write.
-    pub(crate) fn decode(bytes: Bytes) -> Option<Self> {
+    pub(crate) fn decode(bytes: Bytes) -> Option<Box<Self>> {
         if bytes.first() != Some(&SEALED_VERSION) {
             return decode(bytes);
         }
         let Glimpse { revision, state, hold, retention, .. } = Glimpse::of(&bytes)?;
         let state = state_of(state, || Some(Response::unavailable(200)))?;
         let (retention, sealed) = (retention?, Some(Box::new(bytes)));
-        Some(Self { hold, retention, sealed, ..Self::new(revision, None, state) })
+        Some(Box::new(Self { hold, retention, sealed, ..Self::new(revision, None, state) }))
     }
 }
 
@@ -287,7 +288,7 @@ fn put_response(out: &mut Vec<u8>, response: &Response) {
     put_field(out, BODY, &[body]);
 }
 
-fn decode(mut bytes: Bytes) -> Option<Record> {
+fn decode(mut bytes: Bytes) -> Option<Box<Record>> {
     let mut reader = Reader(&bytes);
     let version = reader.byte()?;
     let revision = read_revision(&mut reader)?;
@@ -298,7 +299,7 @@ fn decode(mut bytes: Bytes) -> Option<Record> {
     if version != VERSION || (scheme != FINGERPRINT_SCHEME && !is_from_csharp) {
         return None;
     }
-    let mut record = Record::new(revision, None, State::Running);
+    let mut record = Box::new(Record::new(revision, None, State::Running));
     let (mut head, mut body, mut retention) = (None, None, None);
     while let Some(tag) = reader.byte() {
         let mut field = Reader(reader.bytes()?);
@@ -310,7 +311,9 @@ fn decode(mut bytes: Bytes) -> Option<Record> {
                 let name = field.text()?.to_owned();
                 record.steps.push(Step { name, json: bytes.slice_ref(field.0) });
             }
-            HEAD => head = Some((u16::from_be_bytes(field.array()?), field.0.into())),
+            HEAD => {
+                head = Some((u16::from_be_bytes(field.array()?), SmallVec::from_slice(field.0)))
+            }
             RETENTION => retention = Some(read_millis(field)?),
             BODY if reader.0.is_empty() => {
                 // The body takes the buffer over, which costs less than sharing it.

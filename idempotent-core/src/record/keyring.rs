@@ -72,7 +72,7 @@ impl Keyring {
         let (clear, secret) = bytes.split_at_mut(CLEAR_BYTES + NONCE_BYTES);
         let tag = cipher(key, id).encrypt_inout_detached(&nonce.into(), clear, secret.into());
         bytes.extend_from_slice(&tag.map_err(anyhow::Error::msg)?);
-        let sealed = Record::decode(bytes.into());
+        let sealed = Record::decode(bytes.into()).map(|it| *it);
         sealed.map(Some).ok_or_else(|| anyhow::anyhow!("a record could not be encrypted"))
     }
 
@@ -87,7 +87,7 @@ impl Keyring {
             cipher(key, id).decrypt_inout_detached(&nonce, clear, buffer, tag.into()).ok()?;
             Some(plain)
         });
-        Record::decode(plain?.into())
+        Record::decode(plain?.into()).map(|it| *it)
     }
 }
 

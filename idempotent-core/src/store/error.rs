@@ -27,6 +27,7 @@ pub struct StoreError {
 
 impl StoreError {
     /// The store did not answer, or answered with an error. A write may have been applied.
+    #[cold]
     pub fn unavailable(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         let cause = anyhow::Error::from_boxed(cause.into());
         let refusal = Refusal::caused(RefusalCode::StoreUnavailable, cause);
@@ -42,6 +43,7 @@ impl StoreError {
     /// Says that the call changed nothing and never will, as when it was not sent. The engine
     /// then has no claim to take back.
     #[must_use]
+    #[cold]
     pub fn unapplied(self) -> Self {
         Self { may_have_landed: false, ..self }
     }
@@ -56,6 +58,7 @@ impl StoreError {
         Self { is_in_use: true, ..self }
     }
 
+    #[cold]
     pub(crate) fn late(limit: Duration) -> Self {
         Self::unavailable(format!("the store did not answer within {limit:?}"))
     }
@@ -89,6 +92,7 @@ impl StoreError {
         Self { is_too_large: true, ..Self::refusing(Refusal::not_configured(fix)) }
     }
 
+    #[cold]
     pub(crate) fn refusing(refusal: Refusal) -> Self {
         Self {
             refusal,

@@ -25,9 +25,17 @@ impl Stored {
         Self { record: Box::new(record), expires_in }
     }
 
-    /// As [`new`](Self::new), but an error still tells whether the record may be running.
+    /// An error still tells whether the record may be running.
     pub(crate) fn decode(bytes: impl Into<Bytes>, left: Duration) -> Result<Self, StoreError> {
-        Ok(Self::new(Record::from_bytes(bytes).map_err(|error| error.expiring_in(left))?, left))
+        let bytes = bytes.into();
+        // A finished record's body takes the buffer over, so only another is kept for the error.
+        let unfinished = (!Glimpse::says_finished(&bytes)).then(|| bytes.clone());
+        let record = Record::decode(bytes).ok_or_else(|| {
+            let fix = "the record is damaged or was written by a later release: \
+                       upgrade this service, or check the work and `forget` the key";
+            StoreError::unreadable(fix).about(&unfinished.unwrap_or_default()).expiring_in(left)
+        })?;
+        Ok(Self { record, expires_in: left })
     }
 
     /// As much as is known of the unfinished record that `error` could not read.
@@ -67,13 +75,6 @@ impl Record {
     /// # Errors
     /// Any other bytes give an error that clients see as `record-unreadable`.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, StoreError> {
-        let bytes = bytes.into();
-        // A finished record's body takes the buffer over, so only another is kept for the error.
-        let unfinished = (!Glimpse::says_finished(&bytes)).then(|| bytes.clone());
-        Self::decode(bytes).ok_or_else(|| {
-            let fix = "the record is damaged or was written by a later release: \
-                       upgrade this service, or check the work and `forget` the key";
-            StoreError::unreadable(fix).about(&unfinished.unwrap_or_default())
-        })
+        Ok(*Stored::decode(bytes, Duration::MAX)?.record)
     }
 }

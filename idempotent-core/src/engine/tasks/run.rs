@@ -167,7 +167,7 @@ impl Kind {
         let mut claim =
             Claim::new(engine, (identity, &identity.key), policy, policy.holds(), Some(previous));
         claim.is_first = is_first;
-        Ok(claim.write().await?.map(|claim| {
+        Ok(claim.write().await?.map(|()| {
             let is_in_doubt = claim.doubt() != Doubt::None;
             let claims = Claims { since, key: claim.into_record(), business: None, is_in_doubt };
             Tenure::start(engine, policy, Some(identity), Some(claims))

@@ -190,9 +190,8 @@ impl Fingerprint {
         authorization: impl Iterator<Item = &'a [u8]>,
         api_keys: impl Iterator<Item = &'a [u8]>,
     ) -> Option<Self> {
-        let mut out = Vec::new();
+        let mut out = Vec::with_capacity(128);
         for line in authorization {
-            out.reserve(line.len() + 4);
             out.push(b'A');
             put_authorization(&mut out, line);
         }
@@ -208,5 +207,5 @@ impl Fingerprint {
 fn put_authorization(out: &mut Vec<u8>, line: &[u8]) {
     put_bytes(out, line);
     let start = out.len() - line.len();
-    out[start..][..memchr::memchr(b' ', line).unwrap_or(0)].make_ascii_lowercase();
+    out[start..][..line.iter().position(|&byte| byte == b' ').unwrap_or(0)].make_ascii_lowercase();
 }

@@ -220,7 +220,9 @@ impl AspNetRedisStore {
         let stored = entry::decode(id, &data, self.camel_case);
         let scope =
             stored.as_ref().ok().and_then(|(_, scope)| *scope).filter(|_| id.is_only_a_name());
-        let stored = with_expiry(stored.map(|(record, _)| record), left)?;
+        let stored = with_expiry(left, |time| {
+            Ok(Stored::new(stored.map_err(|error| error.expiring_in(time))?.0, time))
+        })?;
         Ok(Location::Entry(data, scope.unwrap_or_else(|| entry::scope(id)), stored))
     }
 

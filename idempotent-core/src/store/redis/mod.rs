@@ -115,21 +115,18 @@ impl RedisStore {
         Self::new(via, self.source().replicas)
     }
 
-    async fn insert_or_find(
+    /// For a claim whose first `reply` does not settle it.
+    async fn look_again(
         &self,
         call: &Call<'_>,
         claim: &Record,
+        reply: Result<Value, StoreError>,
     ) -> Result<Option<Stored>, StoreError> {
-        self.client.check_probe(call).await?;
-        match self.client.send(call, Command::of(call)).await {
-            // Only a script can tell how much is left of its lease.
-            Ok(Value::BulkString(found)) if !Glimpse::says_finished(&found) => {
-                let again = Box::pin(self.client.send(call, Command::of(call).without_shortcut()));
-                stored(second_round(call, again).await?)
-            }
-            Err(error) if error.is_eviction => error.unless_found(self.read(call).await?, claim),
-            reply => stored(reply?),
+        if let Err(error) = reply {
+            return error.unless_found(self.read(call).await?, claim);
         }
+        let again = self.client.send(call, Command::of(call).without_shortcut());
+        stored(second_round(call, again).await?)
     }
 
     /// Reads the record that `call` is about.
@@ -174,15 +171,14 @@ pub(super) fn value_and_expiry(reply: Value) -> Result<Option<(Vec<u8>, i64)>, S
 
 /// A claim without an expiry has no lease to read.
 pub(super) fn with_expiry(
-    record: Result<Record, StoreError>,
     left: i64,
+    decode: impl FnOnce(Duration) -> Result<Stored, StoreError>,
 ) -> Result<Stored, StoreError> {
-    let time = Duration::from_millis(left.try_into().unwrap_or(0));
-    let record = record.map_err(|error| error.expiring_in(time))?;
-    if left < 0 && record.response().is_none() {
+    let stored = decode(Duration::from_millis(left.try_into().unwrap_or(0)))?;
+    if left < 0 && stored.record.response().is_none() {
         return Err(StoreError::unreadable("the record's expiry was removed: `forget` the key"));
     }
-    Ok(Stored::new(record, time))
+    Ok(stored)
 }
 
 pub(super) fn changed(reply: Value) -> bool {
@@ -191,7 +187,7 @@ pub(super) fn changed(reply: Value) -> bool {
 
 fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
     value_and_expiry(reply)?
-        .map(|(value, left)| with_expiry(Record::from_bytes(value), left))
+        .map(|(value, left)| with_expiry(left, |time| Stored::decode(value, time)))
         .transpose()
 }
 
@@ -200,13 +196,22 @@ impl Store for RedisStore {
     plain_calls!();
 
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        if call.purpose == Purpose::Probe {
+            self.client.check_probe(&call).await?;
+        }
+        let reply = self.client.send(&call, Command::of(&call)).await;
+        let is_unsettled = match &reply {
+            // Only a script can tell how much is left of its lease.
+            Ok(Value::BulkString(found)) => !Glimpse::says_finished(found),
+            reply => reply.as_ref().is_err_and(|error| error.is_eviction),
+        };
         Ok(match call.action {
-            Action::Insert(claim, _) => self.insert_or_find(&call, claim).await?.into(),
-            Action::Get => self.read(&call).await?.into(),
-            Action::Index(_) => {
-                index::reply(self.client.send(&call, Command::of(&call)).await?)?.into()
+            Action::Insert(claim, _) if is_unsettled => {
+                Box::pin(self.look_again(&call, claim, reply)).await?.into()
             }
-            _ => changed(self.client.send(&call, Command::of(&call)).await?).into(),
+            Action::Insert(..) | Action::Get => stored(reply?)?.into(),
+            Action::Index(_) => index::reply(reply?)?.into(),
+            Action::Replace(..) | Action::Delete(_) => changed(reply?).into(),
         })
     }
 

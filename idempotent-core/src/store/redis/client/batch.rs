@@ -38,35 +38,37 @@ pub(super) struct Batches {
 
 type Entry = (Arc<Command>, Form);
 
+/// `None` if the command shared a script that failed it.
+type Reply = RedisResult<Option<Value>>;
+
 #[derive(Default)]
 struct Batch {
     commands: Vec<Entry>,
-    callers: Vec<oneshot::Sender<RedisResult<Option<Value>>>>,
+    callers: Vec<oneshot::Sender<Reply>>,
     bytes: usize,
 }
 
 impl Session {
-    /// Sends a command with the next batch. `None` if it shared a script that failed it.
-    pub async fn join(
+    /// Sends a command with the next batch.
+    pub(super) fn join(
         self: &Arc<Self>,
         command: &Arc<Command>,
         form: Form,
-    ) -> RedisResult<Option<Value>> {
-        let (caller, reply) = oneshot::channel();
-        {
-            let mut unsent = self.batches.unsent.lock();
-            let mut batch = unsent.pop_back_if(|it| self.fits(it, command)).unwrap_or_else(|| {
+    ) -> oneshot::Receiver<Reply> {
+        let ((caller, reply), mut unsent) = (oneshot::channel(), self.batches.unsent.lock());
+        let batch = match unsent.back_mut() {
+            Some(batch) if self.fits(batch, command) => batch,
+            _ => {
                 tokio::spawn(self.clone().send_oldest());
                 let (commands, callers) =
-                    (Vec::with_capacity(ENOUGH_CALLS), Vec::with_capacity(ENOUGH_CALLS));
-                Batch { commands, callers, bytes: 0 }
-            });
-            batch.bytes += command.size();
-            batch.commands.push((command.clone(), form));
-            batch.callers.push(caller);
-            unsent.push_back(batch);
-        }
-        reply.await.map_err(|_| failed("the runtime is stopping"))?
+                    (Vec::with_capacity(2 * ENOUGH_CALLS), Vec::with_capacity(2 * ENOUGH_CALLS));
+                unsent.push_back_mut(Batch { commands, callers, bytes: 0 })
+            }
+        };
+        batch.bytes += command.size();
+        batch.commands.push((command.clone(), form));
+        batch.callers.push(caller);
+        reply
     }
 
     fn fits(&self, batch: &Batch, command: &Command) -> bool {

@@ -48,6 +48,9 @@ const SPARE_LIMIT: Duration = Duration::from_secs(1);
 /// primary that has only just begun to replicate, and has sent less than this.
 const FIRST_BYTES: u64 = 4096;
 
+/// The subject on a connection that is no Cluster pool's.
+const ONE_SERVER: &str = "server";
+
 /// The default is what is assumed of a server that does not tell.
 #[derive(Clone, Default)]
 pub(crate) struct Facts {
@@ -125,18 +128,25 @@ impl Survey {
         Self { source, host, facts: Recent::new(), layout: Recent::new() }
     }
 
+    /// What `call` needs to know, unless that takes a question.
+    pub fn facts_for(&self, call: &Call<'_>) -> Option<Facts> {
+        let is_needed = call.needs_keeping() || must_last(call);
+        if is_needed { self.facts.fresh(ONE_SERVER) } else { Some(Facts::default()) }
+    }
+
     /// About the server that `connection` leads to.
     pub async fn facts(&self, connection: &Connection, toward: Toward<'_>) -> RedisResult<Facts> {
         if !connection.routes_by_itself() {
             let ask = || ask_with_care(self.source.clone(), self.host.clone(), connection.clone());
-            return self.facts.get("", ask).await;
+            return self.facts.get(ONE_SERVER, ask).await;
         }
         let slot = match toward {
             Toward::Any => 0,
             Toward::Key(key) => slot_of(key),
             Toward::Slot(slot) => slot,
         };
-        let layout = self.layout.get("", || layout(connection.clone(), self.host.clone())).await?;
+        let ask = || layout(connection.clone(), self.host.clone());
+        let layout = self.layout.get("slots", ask).await?;
         self.facts.get(&layout.owner(|| slot).to_string(), || info(connection.clone(), slot)).await
     }
 

@@ -73,7 +73,9 @@ async fn ping(router: &Arc<Router>, node: &Node) -> Result<(), StoreError> {
     let mut may_retry = true;
     loop {
         let session = node.general.session().await?;
-        let reply = router.watch(&node.general, &session, session.connection.ping()).await;
+        let watch = router.watch(&node.general, &session);
+        let reply = session.connection.ping().await;
+        watch.end(&reply);
         match reply.inspect_err(|_| node.general.close(&session)) {
             Err(_) if may_retry => may_retry = false,
             reply => return reply.map(drop).map_err(unsent),

@@ -22,18 +22,21 @@ pub(super) trait Ages: Clone + Send + Sync + 'static {
     fn ages(&self) -> (Duration, Duration);
 }
 
-/// An answer for each subject, and the next one while it is on its way. Each has the time at which
-/// it was asked for.
-pub(super) struct Recent<T> {
-    known: Mutex<BTreeMap<String, (T, Instant)>>,
-    next: Mutex<BTreeMap<String, (Question<T>, Instant)>>,
+/// An answer for each subject. None is empty, since `memcmp` is slow on empty texts.
+pub(super) struct Recent<T>(Mutex<BTreeMap<String, Answers<T>>>);
+
+/// The latest answer, and the next while it is on its way. Each has the time at which it was asked
+/// for.
+struct Answers<T> {
+    known: Option<(T, Instant)>,
+    next: Option<(Question<T>, Instant)>,
 }
 
 type Question<T> = Shared<BoxFuture<'static, RedisResult<T>>>;
 
 impl<T: Ages> Recent<T> {
     pub fn new() -> Self {
-        Self { known: Mutex::default(), next: Mutex::default() }
+        Self(Mutex::default())
     }
 
     /// It is ready at once if the answer is recent.
@@ -41,8 +44,7 @@ impl<T: Ages> Recent<T> {
     where
         F: Future<Output = RedisResult<T>> + Send + 'static,
     {
-        let known = self.last(subject);
-        if let Some((known, _)) = known.clone().filter(|(it, age)| *age < it.ages().0) {
+        if let Some(known) = self.fresh(subject) {
             return Ok(known);
         }
         let start = || {
@@ -53,30 +55,42 @@ impl<T: Ages> Recent<T> {
             tokio::spawn(question.clone());
             (question, Instant::now())
         };
-        let question = self.next.lock().entry(subject.into()).or_insert_with(start).0.clone();
-        match known.filter(|(it, age)| *age < it.ages().1) {
+        let question = {
+            let mut all = self.0.lock();
+            let answers = all.entry(subject.into()).or_insert(Answers { known: None, next: None });
+            answers.next.get_or_insert_with(start).0.clone()
+        };
+        match self.last(subject).filter(|(it, age)| *age < it.ages().1) {
             Some((known, _)) => Ok(known),
             None => question.await,
         }
     }
 
+    /// The latest answer, if it is not yet due to be renewed.
+    pub fn fresh(&self, subject: &str) -> Option<T> {
+        self.last(subject).filter(|(it, age)| *age < it.ages().0).map(|(it, _)| it)
+    }
+
     /// The latest answer, with its age.
     pub fn last(&self, subject: &str) -> Option<(T, Duration)> {
-        let mut known = self.known.lock();
-        self.next.lock().retain(|subject, (question, at)| match question.peek() {
+        let mut all = self.0.lock();
+        let Answers { known, next } = all.get_mut(subject)?;
+        next.take_if(|(question, at)| match question.peek() {
             Some(Ok(answer)) => {
-                known.insert(subject.clone(), (answer.clone(), *at));
-                false
+                *known = Some((answer.clone(), *at));
+                true
             }
-            Some(Err(_)) => at.elapsed() < RETRY_AFTER,
-            None => true,
+            Some(Err(_)) => at.elapsed() >= RETRY_AFTER,
+            None => false,
         });
-        known.get(subject).map(|(answer, at)| (answer.clone(), at.elapsed()))
+        known.as_ref().map(|(answer, at)| (answer.clone(), at.elapsed()))
     }
 
     /// Makes the next call wait for a new answer.
     pub fn forget(&self) {
-        self.known.lock().clear();
-        self.next.lock().retain(|_, (question, _)| question.peek().is_none());
+        for Answers { known, next } in self.0.lock().values_mut() {
+            *known = None;
+            next.take_if(|(question, _)| question.peek().is_some());
+        }
     }
 }

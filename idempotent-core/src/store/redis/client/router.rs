@@ -46,17 +46,32 @@ impl Router {
     }
 
     pub async fn node(self: &Arc<Self>, key: &[u8]) -> Result<Arc<Node>, StoreError> {
-        let layout = self.layout().await?;
+        match self.known_node(key) {
+            Some(node) => Ok(node),
+            None => Ok(self.node_in(&*self.new_layout().await?, key)),
+        }
+    }
+
+    /// `None` if the layout must be read first.
+    pub fn known_node(self: &Arc<Self>, key: &[u8]) -> Option<Arc<Node>> {
+        Some(self.node_in(&*self.trusted_layout()?, key))
+    }
+
+    fn node_in(&self, layout: &Layout, key: &[u8]) -> Arc<Node> {
         let host = layout.owner(|| slot_of(key));
-        Ok(self.find(host).unwrap_or_else(|| {
-            self.keep_only(&layout);
+        self.find(host).unwrap_or_else(|| {
+            self.keep_only(layout);
             self.node_at(host)
-        }))
+        })
     }
 
     /// Each primary, once.
     pub async fn nodes(self: &Arc<Self>) -> Result<Vec<Arc<Node>>, StoreError> {
-        Ok(self.layout().await?.primaries().iter().map(|(host, _)| self.node_at(host)).collect())
+        let layout = match self.trusted_layout() {
+            Some(layout) => layout,
+            None => self.new_layout().await?,
+        };
+        Ok(layout.primaries().iter().map(|(host, _)| self.node_at(host)).collect())
     }
 
     pub fn node_at(&self, host: &Host) -> Arc<Node> {
@@ -72,35 +87,28 @@ impl Router {
         self.nodes.lock().retain(|node| layout.shards.iter().any(|(_, host)| *host == node.host));
     }
 
-    async fn layout(self: &Arc<Self>) -> Result<Arc<Layout>, StoreError> {
-        if let Some((layout, asked_at)) = self.topology.latest() {
-            let Some(lifetime) = self.topology.lifetime(asked_at) else { return Ok(layout) };
-            let age = self.failed_at.lock().map_or(asked_at, |it| it.max(asked_at)).elapsed();
-            if age > lifetime {
-                self.doubt();
-            }
-            if age < TRUST_SENTINELS_FOR || !self.topology.source.has_sentinels() {
-                return Ok(layout);
-            }
+    fn trusted_layout(self: &Arc<Self>) -> Option<Arc<Layout>> {
+        let (layout, asked_at) = self.topology.latest()?;
+        let Some(lifetime) = self.topology.lifetime(asked_at) else { return Some(layout) };
+        let age = self.failed_at.lock().map_or(asked_at, |it| it.max(asked_at)).elapsed();
+        if age > lifetime {
+            self.doubt();
         }
+        (age < TRUST_SENTINELS_FOR || !self.topology.source.has_sentinels()).then_some(layout)
+    }
+
+    async fn new_layout(self: &Arc<Self>) -> Result<Arc<Layout>, StoreError> {
         self.read_again().await?;
         self.topology.latest().map(|(layout, _)| layout).ok_or_else(unexpected_reply)
     }
 
-    /// Waits for a session's `reply`. A caller that gives up leaves it and the layout in doubt.
-    pub async fn watch<T>(
-        self: &Arc<Self>,
-        link: &Arc<Link>,
-        session: &Arc<Session>,
-        reply: impl Future<Output = RedisResult<T>>,
-    ) -> RedisResult<T> {
-        let unanswered = Unanswered(self, link, session);
-        let reply = reply.await;
-        std::mem::forget(unanswered);
-        if reply.as_ref().is_err_and(needs_new_connection) {
-            link.close(session);
-        }
-        reply
+    /// For the time in which a session's reply is awaited.
+    pub(super) fn watch<'a>(
+        self: &'a Arc<Self>,
+        link: &'a Arc<Link>,
+        session: &'a Arc<Session>,
+    ) -> Watch<'a> {
+        Watch(self, link, session)
     }
 
     /// Something went wrong that a failover or a moved slot would explain.
@@ -136,9 +144,19 @@ impl Router {
     }
 }
 
-struct Unanswered<'a>(&'a Arc<Router>, &'a Arc<Link>, &'a Arc<Session>);
+/// A caller that gives up, and so drops this, leaves the session and the layout in doubt.
+pub(super) struct Watch<'a>(&'a Arc<Router>, &'a Arc<Link>, &'a Arc<Session>);
 
-impl Drop for Unanswered<'_> {
+impl Watch<'_> {
+    pub fn end<T>(self, reply: &RedisResult<T>) {
+        if reply.as_ref().is_err_and(needs_new_connection) {
+            self.1.close(self.2);
+        }
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Watch<'_> {
     fn drop(&mut self) {
         let Self(router, link, session) = *self;
         if tokio::runtime::Handle::try_current().is_ok() {

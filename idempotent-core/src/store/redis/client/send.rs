@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Client,
     connection::Toward,
-    facts::{Facts, must_last},
+    facts::Facts,
     layout::{UNNAMED, host_beside},
     link::Link,
     node::Node,
@@ -30,7 +30,7 @@ use crate::store::{
 const MAX_TRIES: usize = 6;
 
 /// After a broken connection, the next try may meet another that broke with it.
-const MAX_RETRIES: usize = 2;
+const MAX_RETRIES: u8 = 2;
 
 enum Failure {
     Unsent(StoreError),
@@ -47,6 +47,7 @@ struct Sending<'a> {
     router: Arc<Router>,
     call: &'a Call<'a>,
     command: Arc<Command>,
+    retries: u8,
     /// Whether this try follows an `ASK`.
     is_asking: bool,
     /// Whether an earlier try may have written.
@@ -55,60 +56,29 @@ struct Sending<'a> {
 
 impl Client {
     /// Sends one of `call`'s commands, which is safe to repeat.
+    ///
+    /// Each call allocates this future, so what few calls need is boxed.
     pub async fn send(&self, call: &Call<'_>, command: Command) -> Result<Value, StoreError> {
         let (router, command) = (self.router(), Arc::new(command));
-        let mut sending =
-            Sending { router, call, command, is_asking: false, may_have_landed: false };
-        let reply = sending.run().await;
-        reply.map_err(|error| if sending.may_have_landed { error.perhaps_applied() } else { error })
+        let (retries, is_asking, may_have_landed) = Default::default();
+        let mut sending = Sending { router, call, command, retries, is_asking, may_have_landed };
+        let mut node = match sending.router.known_node(sending.command.key()) {
+            Some(node) => node,
+            None => sending.route().await?,
+        };
+        for _ in 0..MAX_TRIES {
+            let next = match sending.try_at(&node).await {
+                Ok(reply) => return Ok(reply),
+                Err(failure) => Box::pin(sending.next_after(failure, &node)),
+            };
+            node = next.await.map_err(|error| sending.give_up(error))?;
+        }
+        let error = StoreError::unavailable("Redis keeps redirecting the call").unapplied();
+        Err(sending.give_up(error))
     }
 }
 
 impl Sending<'_> {
-    async fn run(&mut self) -> Result<Value, StoreError> {
-        let (mut node, mut retries) = (self.route().await?, 0..MAX_RETRIES);
-        for _ in 0..MAX_TRIES {
-            node = match self.try_at(&node).await {
-                Ok(reply) => return Ok(reply),
-                Err(Failure::Redis(ref error)) if let Some((to, _)) = error.redirect_node() => {
-                    self.router.topology.meet_cluster()?;
-                    self.is_asking = error.code() == Some("ASK");
-                    if !self.is_asking {
-                        self.router.doubt();
-                    }
-                    let (name, port) = to.rsplit_once(':').unwrap_or_default();
-                    if name == UNNAMED {
-                        self.queued(pin!(self.router.read().0)).await?;
-                        self.route().await?
-                    } else {
-                        let port = port.parse().unwrap_or(0);
-                        self.router.node_at(&host_beside(&node.host, name, port))
-                    }
-                }
-                Err(Failure::Redis(error)) => {
-                    self.may_have_landed |= error.code().is_none();
-                    self.router.doubt();
-                    if !needs_new_connection(&error) || retries.next().is_none() {
-                        return Err(explain(error));
-                    }
-                    self.router.read_again().await?;
-                    self.route().await?
-                }
-                Err(Failure::Unsent(error)) if error.is_eviction => return Err(error),
-                // Only another node can do better.
-                Err(Failure::Unsent(error)) => {
-                    self.router.doubt();
-                    if retries.next().is_none() || Instant::now() >= self.call.send_by() {
-                        return Err(error);
-                    }
-                    self.router.read_again().await?;
-                    Some(self.route().await?).filter(|next| next.host != node.host).ok_or(error)?
-                }
-            };
-        }
-        Err(StoreError::unavailable("Redis keeps redirecting the call").unapplied())
-    }
-
     async fn route(&mut self) -> Result<Arc<Node>, StoreError> {
         self.is_asking = false;
         let node = pin!(self.router.node(self.command.key()));
@@ -121,7 +91,10 @@ impl Sending<'_> {
         let prepare = async {
             let (link, room) = node.room(call.purpose, self.command.size()).await;
             let session = link.session().await?;
-            let facts = self.facts(link, &session).await?;
+            let facts = match session.survey.facts_for(call) {
+                Some(facts) => facts,
+                None => Box::pin(self.facts(link, &session)).await?,
+            };
             facts.admit(call)?;
             // It is opened first, so that a server without `WAIT` gets no claim.
             let waiting = match node.waits_for_replicas(call, &facts) {
@@ -131,45 +104,99 @@ impl Sending<'_> {
             Ok::<_, Failure>((link, room, session, waiting))
         };
         let (link, room, session, waiting) = self.queued(pin!(prepare)).await?;
-        let reply = self.exchange(link, &session).await?;
+        let watch = self.router.watch(link, &session);
+        let reply = session.send(&self.command, self.is_asking, &mut self.may_have_landed).await;
+        watch.end(&reply);
+        let reply = reply.map_err(Failure::Redis)?;
         link.window.note_reply(&reply);
         drop(room);
 
-        let Some(waiting) = waiting.filter(|_| reply == Value::Int(1)) else { return Ok(reply) };
+        match waiting.filter(|_| reply == Value::Int(1)) {
+            Some(waiting) => Box::pin(self.wait_for_replicas(node, link, waiting)).await,
+            None => Ok(reply),
+        }
+    }
+
+    /// Repeats a write that has landed by way of `link`, on the session that waits.
+    async fn wait_for_replicas(
+        &mut self,
+        node: &Node,
+        link: &Arc<Link>,
+        waiting: Arc<Session>,
+    ) -> Result<Value, Failure> {
         self.may_have_landed = true;
-        let waited = self.exchange(&node.replicas, &waiting).await;
+        let watch = self.router.watch(&node.replicas, &waiting);
+        let waited = waiting.send(&self.command, self.is_asking, &mut self.may_have_landed).await;
+        watch.end(&waited);
         match &waited {
             // The replica that did not answer may have just gone.
-            Err(Failure::Redis(error)) if error.kind() == ErrorKind::Client => {
+            Err(error) if error.kind() == ErrorKind::Client => {
                 let session = self.queued(pin!(link.session())).await?;
                 session.survey.forget();
                 let facts = self.queued(pin!(self.facts(link, &session))).await?;
-                if !node.waits_for_replicas(call, &facts) {
-                    return Ok(reply);
+                if !node.waits_for_replicas(self.call, &facts) {
+                    return Ok(Value::Int(1));
                 }
             }
             // The next connection finds out whether `WAIT` is still allowed.
-            Err(Failure::Redis(error)) if refuses_wait(error) => node.replicas.close(&waiting),
+            Err(error) if refuses_wait(error) => node.replicas.close(&waiting),
             _ => {}
         }
-        waited
+        waited.map_err(Failure::Redis)
+    }
+
+    /// Where to try again after a failure at `node`, if that may help.
+    async fn next_after(&mut self, failure: Failure, node: &Node) -> Result<Arc<Node>, StoreError> {
+        match failure {
+            Failure::Redis(ref error) if let Some((to, _)) = error.redirect_node() => {
+                self.router.topology.meet_cluster()?;
+                self.is_asking = error.code() == Some("ASK");
+                if !self.is_asking {
+                    self.router.doubt();
+                }
+                let (name, port) = to.rsplit_once(':').unwrap_or_default();
+                if name == UNNAMED {
+                    self.queued(pin!(self.router.read().0)).await?;
+                    return self.route().await;
+                }
+                Ok(self.router.node_at(&host_beside(&node.host, name, port.parse().unwrap_or(0))))
+            }
+            Failure::Redis(error) => {
+                self.may_have_landed |= error.code().is_none();
+                self.router.doubt();
+                if !needs_new_connection(&error) || self.retries == MAX_RETRIES {
+                    return Err(explain(error));
+                }
+                self.route_again().await
+            }
+            Failure::Unsent(error) if error.is_eviction => Err(error),
+            // Only another node can do better.
+            Failure::Unsent(error) => {
+                self.router.doubt();
+                if self.retries == MAX_RETRIES || Instant::now() >= self.call.send_by() {
+                    return Err(error);
+                }
+                Some(self.route_again().await?).filter(|next| next.host != node.host).ok_or(error)
+            }
+        }
+    }
+
+    async fn route_again(&mut self) -> Result<Arc<Node>, StoreError> {
+        self.retries += 1;
+        self.router.read_again().await?;
+        self.route().await
+    }
+
+    fn give_up(&self, error: StoreError) -> StoreError {
+        if self.may_have_landed { error.perhaps_applied() } else { error }
     }
 
     async fn facts(&self, link: &Arc<Link>, session: &Arc<Session>) -> Result<Facts, Failure> {
-        if !self.call.needs_keeping() && !must_last(self.call) {
-            return Ok(Facts::default());
-        }
-        let facts = session.survey.facts(&session.connection, Toward::Key(self.command.key()));
-        self.router.watch(link, session, pin!(facts)).await.map_err(Failure::Redis)
-    }
-
-    async fn exchange(
-        &mut self,
-        link: &Arc<Link>,
-        session: &Arc<Session>,
-    ) -> Result<Value, Failure> {
-        let reply = session.send(&self.command, self.is_asking, &mut self.may_have_landed);
-        self.router.watch(link, session, pin!(reply)).await.map_err(Failure::Redis)
+        let watch = self.router.watch(link, session);
+        let facts =
+            session.survey.facts(&session.connection, Toward::Key(self.command.key())).await;
+        watch.end(&facts);
+        facts.map_err(Failure::Redis)
     }
 
     /// Refuses a call that is still waiting when it should have been sent. Most never wait, and

@@ -11,7 +11,10 @@ use tokio::time::Instant;
 use super::{
     batch::Batches, connection::Connection, facts::Survey, keyspace::Keyspace, recent::Recent,
 };
-use crate::store::redis::command::{Command, Form, Shortcut};
+use crate::store::redis::{
+    command::{Command, Form, Shortcut},
+    errors::failed,
+};
 
 pub(crate) struct Session {
     pub connection: Connection,
@@ -53,7 +56,8 @@ impl Session {
             form => form,
         };
         loop {
-            let Some(reply) = self.join(command, form).await? else {
+            let reply = self.join(command, form).await;
+            let Some(reply) = reply.map_err(|_| failed("the runtime is stopping"))?? else {
                 // On its own, it gets an error of its own.
                 (form, *may_have_landed) = (Form::Alone, true);
                 continue;
