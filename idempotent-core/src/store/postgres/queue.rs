@@ -30,7 +30,8 @@ const GROUPS_AT_ONCE: u32 = 2;
 const MOST_IN_A_GROUP: usize = 128;
 const BYTES_IN_A_GROUP: usize = 1 << 20;
 /// While handlers have all of the service's connections, one more could only queue for them. So
-/// claims gather for this long, and leave more of PostgreSQL's time to those that run.
+/// claims gather for this long, and once more if that is still so. It leaves more of PostgreSQL's
+/// time to those that run.
 const GATHER_FOR: Duration = Duration::from_millis(4);
 /// A connect or a statement gets this long, however soon its callers give up.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -144,8 +145,10 @@ impl Queues {
 
     async fn send_all(self: Arc<Self>, key: Key) {
         while let Some(limit) = self.next_limit_or_leave(key) {
-            if key == (Lane::NewWork, Some(Verb::Insert)) && self.pools.service_is_busy() {
-                sleep(GATHER_FOR).await;
+            for _ in 0..2 {
+                if key == (Lane::NewWork, Some(Verb::Insert)) && self.pools.service_is_busy() {
+                    sleep(GATHER_FOR).await;
+                }
             }
             let acquired = self.pools.acquire(key.0, limit.max(PATIENCE)).await;
             let mut group = self.take_group(key);
