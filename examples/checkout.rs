@@ -118,11 +118,14 @@ async fn store() -> anyhow::Result<Idempotency> {
     if env::var("STORE_URL").or(env::var("REDIS_URL")).is_ok() {
         return common::idempotency().await;
     }
-    let socket = env::temp_dir().join("idempotent-checkout.sock").display().to_string();
+    let folder = env::temp_dir().join("idempotent-checkout");
+    std::fs::create_dir_all(&folder)?;
+    let socket = folder.join("redis.sock").display().to_string();
     let idempotency = Idempotency::redis(format!("unix://{socket}"))?;
     if idempotency.ping().await.is_err() {
-        let flags = ["--port", "0", "--save", "", "--daemonize", "yes", "--unixsocket", &socket];
-        let started = Command::new("redis-server").args(flags).output();
+        let mut redis = Command::new("redis-server");
+        redis.args(["--port", "0", "--unixsocket", &socket, "--daemonize", "yes"]);
+        let started = redis.args(["--appendonly", "yes"]).current_dir(&folder).output();
         anyhow::ensure!(started.is_ok(), "install redis-server, or name a store in STORE_URL");
     }
     println!("A Redis keeps the orders. To stop it: redis-cli -s {socket} shutdown");

@@ -11,7 +11,7 @@ use idempotent_actix::{
     idempotent,
     openapi::{KeyHeader, Refusals},
 };
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 use utoipa::OpenApi;
 
 const HINTS: &str = r#"
@@ -54,10 +54,20 @@ async fn metrics(prometheus: web::Data<PrometheusHandle>) -> impl Responder {
     prometheus.render()
 }
 
+/// Without buckets, a histogram is exported as a summary, which cannot be added up across servers.
+fn install_recorder() -> Result<PrometheusHandle, BuildError> {
+    let seconds = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 1.0, 5.0];
+    let bytes = [256.0, 1024.0, 4096.0, 16384.0, 65536.0, 262144.0, 1048576.0];
+    PrometheusBuilder::new()
+        .set_buckets_for_metric(Matcher::Full("idempotent_store_seconds".into()), &seconds)?
+        .set_buckets_for_metric(Matcher::Full("idempotent_record_bytes".into()), &bytes)?
+        .install_recorder()
+}
+
 #[actix_web::main]
 async fn main() -> anyhow::Result<()> {
     let idempotency = common::idempotency().await?;
-    let prometheus = web::Data::new(PrometheusBuilder::new().install_recorder()?);
+    let prometheus = web::Data::new(install_recorder()?);
     let upkeep = prometheus.clone();
     // The exporter keeps every sample until this runs.
     tokio::spawn(async move {

@@ -78,7 +78,7 @@ need_dotnet() {
 }
 
 # The latest release, which runs beside this code during a deploy.
-release=20aea97
+release=abb731c
 
 # Unpacks the latest release from git's history into target/released.
 unpack_release() {

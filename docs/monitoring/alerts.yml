@@ -36,7 +36,12 @@ groups:
         annotations:
           summary: Work ran with no record. Check for duplicates.
       - alert: IdempotentStoreDown
-        expr: min by (job) (idempotent_store_up) == 0 or sum by (job) (rate(idempotent_requests_total{outcome="store-unavailable"}[1m])) > 0
+        # A rate needs several scrapes. The offset keeps a short failover from filling the `for`.
+        expr: >-
+          min by (job) (idempotent_store_up) == 0 or (
+            sum by (job) (rate(idempotent_requests_total{outcome="store-unavailable"}[3m])) > 0 and
+            sum by (job) (rate(idempotent_requests_total{outcome="store-unavailable"}[3m] offset 2m)) > 0
+          )
         for: 3m
         labels: { severity: critical }
         annotations:

@@ -95,8 +95,9 @@ impl Attempt {
     ///
     /// A step that fails runs again in the next attempt, unless the work went on to another step,
     /// such as a refund. Then it gives `step-failed` in every later attempt, so that the work takes
-    /// the same branch. One that is dropped in flight counts as failed, and makes the outcome
-    /// unknown unless the work succeeds.
+    /// the same branch. In a task, that goes for any step that was begun after it, also beside it.
+    /// One that is dropped in flight counts as failed, and makes the outcome unknown unless the work
+    /// succeeds.
     ///
     /// A crash between the work and its save runs the step again, so give a provider a
     /// [`derived_key`](Self::derived_key). A handler has at most 64 steps, with names of at most
@@ -116,10 +117,32 @@ impl Attempt {
         E: From<Refusal>,
     {
         let work = async { work.await.map_err(StepError::Work) };
-        self.begun().step(name, work).await.map_err(|error| match error {
+        self.begun().step(name, work).await.map_err(|error| self.step_error(error))
+    }
+
+    /// As [`step`](Self::step), for one whose failure changes nothing in what the work does next,
+    /// such as one mail of several. If it fails, the next attempt runs it again.
+    ///
+    /// # Errors
+    /// As `step`.
+    pub async fn independent_step<T, E>(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Refusal>,
+    {
+        let work = async { work.await.map_err(StepError::Work) };
+        self.begun().independent_step(name, work).await.map_err(|error| self.step_error(error))
+    }
+
+    fn step_error<E: From<Refusal>>(&self, error: StepError<E>) -> E {
+        match error {
             StepError::Work(error) => error,
             StepError::Refused(refusal) => self.refused(refusal).into(),
-        })
+        }
     }
 }
 

@@ -1,20 +1,28 @@
 //! What says who is calling, on a route that declares no caller.
 //!
 //! Counting too much refuses an honest retry, and counting too little replays someone else's
-//! response. So whatever is in doubt counts.
+//! response. Two callers meet by accident only on a key that is guessable. So there whatever is in
+//! doubt counts, and with a random key only what is known to name a caller.
 
+mod certificates;
+mod common;
+mod earlier;
 mod names;
+mod signatures;
 
 use std::borrow::Cow;
 
 use actix_web::{
     HttpRequest,
-    http::header::{AUTHORIZATION, COOKIE, HeaderName, HeaderValue},
+    http::header::{AUTHORIZATION, FORWARDED, HOST, HeaderName, HeaderValue, X_FORWARDED_HOST},
 };
-use idempotent_core::{__private::request::Fingerprint, Refusal};
+use idempotent_core::{
+    __private::request::{Fingerprint, Key},
+    Refusal,
+};
 use smallvec::SmallVec;
 
-const CLIENT_CERTIFICATES: &str = "x-forwarded-client-cert";
+use self::{common::CLIENT_CERTIFICATES, names::Kind};
 
 /// Which headers count.
 #[derive(Clone)]
@@ -22,6 +30,16 @@ pub(crate) enum Rule {
     ByName,
     /// Empty if the service gave none, or one that is no header's name.
     Exactly(Vec<HeaderName>),
+}
+
+/// What the rule needs to know of a request's key.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyFacts<'a> {
+    pub is_guessable: bool,
+    /// The header that the route reads it from, unless that is one of the usual ones.
+    pub header: Option<&'a str>,
+    /// The key, if the route's own expression gave it. That may have read any header.
+    pub own: Option<&'a Key>,
 }
 
 /// Each is a header's name, and a part of it that counts.
@@ -33,61 +51,100 @@ impl Rule {
         Self::Exactly(names.collect::<Option<_>>().unwrap_or_default())
     }
 
-    pub fn of(
-        &self,
-        request: &HttpRequest,
-        key_header: Option<&str>,
-    ) -> Result<Fingerprint, Refusal> {
+    pub fn of(&self, request: &HttpRequest, key: KeyFacts<'_>) -> Result<Fingerprint, Refusal> {
         if matches!(self, Self::Exactly(names) if names.is_empty()) {
             return Err(Refusal::not_configured(
                 "give `credentials` the names of one or more headers",
             ));
         }
-        let parts = self.parts(request, key_header);
+        let parts = self.parts(request, key);
         Ok(Fingerprint::of_headers(parts.iter().map(|(name, value)| (*name, &**value))))
     }
 
-    pub fn warn_of_mismatch(&self, request: &HttpRequest, key_header: Option<&str>) {
-        let mut names = Vec::from_iter(self.parts(request, key_header).iter().map(|it| it.0));
+    /// As [`of`](Self::of), by the rule of 0.2.0.
+    pub fn earlier(&self, request: &HttpRequest, key_header: Option<&str>) -> Fingerprint {
+        earlier::of(request, key_header, |name| self.declares(name))
+    }
+
+    pub fn warn_of_mismatch(&self, request: &HttpRequest, key: KeyFacts<'_>) {
+        let mut names = Vec::from_iter(self.parts(request, key).iter().map(|it| it.0));
         names.dedup();
+        let fix = match self {
+            Self::ByName if key.is_guessable => {
+                "declare `credentials` or `caller`. Nearly every header was compared, because the \
+                 key holds no random GUID or the request has a business key"
+            }
+            Self::ByName => "declare `credentials` or `caller`",
+            Self::Exactly(_) => "take it out of `credentials`, or declare `caller`",
+        };
         tracing::warn!(
             compared = names.join(", "),
-            "a key came back from another caller, or with other credentials; if one of these \
-             headers changes between honest retries, declare `credentials` or `caller`"
+            "a key came back from another caller, or with other credentials; if a header changes \
+             between honest retries, {fix}"
         );
     }
 
+    /// Whether the service's list has this header. `None` if there is no list.
+    fn declares(&self, name: &str) -> Option<bool> {
+        match self {
+            Self::ByName => None,
+            Self::Exactly(names) => Some(names.iter().any(|it| it.as_str() == name)),
+        }
+    }
+
     /// In an order that does not depend on the request's.
-    fn parts<'a>(&self, request: &'a HttpRequest, key_header: Option<&str>) -> Parts<'a> {
+    fn parts<'a>(&self, request: &'a HttpRequest, key: KeyFacts<'_>) -> Parts<'a> {
         let headers = request.headers();
-        let counts = |name: &str| match (self, name) {
-            (Self::Exactly(names), _) => names.iter().any(|it| it.as_str() == name),
-            (_, "cookie") => !headers.get_all(AUTHORIZATION).any(is_bearer),
-            (_, "host") => true,
-            _ => {
-                names::is_credential(name, headers)
-                    && !key_header.is_some_and(|key| key.eq_ignore_ascii_case(name))
-            }
-        };
-        let (mut parts, mut has_cookies, mut hosts) = (Parts::new(), false, Hosts::default());
-        for (name, line) in headers {
-            let name = name.as_str();
-            hosts.note(name, line);
-            let line = line.as_bytes();
-            match name {
-                "cookie" => has_cookies = true,
-                _ if name == "host" || !counts(name) => {}
-                CLIENT_CERTIFICATES => parts.extend(subjects(line).map(|it| (name, it.into()))),
-                _ => parts.push((name, line.into())),
+        let is_strict = key.is_guessable && matches!(self, Self::ByName);
+        let mut parts = Parts::new();
+        for (name, value) in headers {
+            let (name, line) = (name.as_str(), value.as_bytes());
+            let kind = match self.declares(name) {
+                _ if matches!(name, "cookie" | "host") => continue,
+                Some(true) => Kind::Caller,
+                Some(false) => continue,
+                None if key.header.is_some_and(|it| it.eq_ignore_ascii_case(name)) => continue,
+                None => names::of_header(name, headers),
+            };
+            let is_key =
+                || key.own.zip(value.to_str().ok()).is_some_and(|(key, it)| key.is_spelled(it));
+            let mut count = |part: Cow<'a, [u8]>| parts.push((name, part));
+            match kind {
+                Kind::Caller if name == "authorization" => {
+                    count(signatures::without_signature(line))
+                }
+                Kind::Caller if name == CLIENT_CERTIFICATES => {
+                    certificates::fields(line, is_strict).for_each(|it| count(it.into()));
+                }
+                Kind::Caller
+                    if matches!(self, Self::ByName)
+                        && certificates::is_left_out(name, headers, is_strict) => {}
+                Kind::Caller => count(line.into()),
+                Kind::InDoubt if !is_strict => {}
+                // A business key comes back under another key.
+                Kind::InDoubt if is_key() => count(Cow::default()),
+                Kind::InDoubt => count(line.into()),
+                Kind::Passing if name.contains("signature") => {
+                    signatures::key_ids(line).for_each(|it| count(it.into()));
+                }
+                Kind::Passing => {}
             }
         }
-        if has_cookies && counts("cookie") {
-            parts.extend(cookies(request).into_iter().map(|cookie| ("cookie", cookie.into())));
+        if self.declares("cookie") != Some(false) {
+            let counts = |name: &str| match names::of_cookie(name, headers) {
+                Kind::Caller => true,
+                // With no token, any cookie may be the session's.
+                Kind::InDoubt => {
+                    is_strict || self.declares("cookie").is_some() || !common::has_bearer(headers)
+                }
+                Kind::Passing => false,
+            };
+            parts.extend(
+                common::cookies(headers, counts).into_iter().map(|it| ("cookie", it.into())),
+            );
         }
-        if counts("host")
-            && let Some(name) = hosts.name(request)
-        {
-            parts.push(("host", name.into()));
+        if self.declares("host") != Some(false) {
+            parts.extend(hosts(request).into_iter().map(|it| ("host", it.into())));
         }
         parts.sort_by_key(|(name, _)| *name);
         parts
@@ -103,87 +160,22 @@ pub(crate) fn login(request: &HttpRequest) -> Option<Fingerprint> {
     )
 }
 
-/// A script that has no token sends the word for that.
-fn is_bearer(line: &HeaderValue) -> bool {
-    line.as_bytes().split_at_checked(7).is_some_and(|(scheme, token)| {
-        scheme.eq_ignore_ascii_case(b"bearer ")
-            && !matches!(token.trim_ascii(), b"" | b"null" | b"undefined" | b"None")
-    })
-}
-
-fn cookies(request: &HttpRequest) -> Vec<&[u8]> {
-    fn name(cookie: &[u8]) -> &[u8] {
-        cookie.split(|&byte| byte == b'=').next().unwrap_or_default()
+/// The names that the client may have asked for. Each proxy on the way may have put the one that it
+/// saw in a header of its own, so none of them hides another.
+fn hosts(request: &HttpRequest) -> Vec<Vec<u8>> {
+    let lines = |name| request.headers().get_all(name).filter_map(|line| line.to_str().ok());
+    let forwarded = lines(FORWARDED).flat_map(|line| line.split([',', ';'])).find_map(|pair| {
+        let (name, host) = pair.split_once('=')?;
+        name.trim().eq_ignore_ascii_case("host").then(|| host.trim().trim_matches('"'))
+    });
+    let original = lines(const { HeaderName::from_static("x-original-host") }).next();
+    let of_proxies = [forwarded, lines(X_FORWARDED_HOST).next(), original];
+    let mut hosts = Vec::from_iter(of_proxies.into_iter().flatten().filter(|it| !it.is_empty()));
+    if hosts.is_empty() {
+        hosts.extend(lines(HOST).next().or_else(|| request.uri().host()));
     }
-    let lines = request.headers().get_all(COOKIE).map(HeaderValue::as_bytes);
-    let all = lines.flat_map(|line| line.split(|&byte| byte == b';')).map(<[u8]>::trim_ascii);
-    let counts = |cookie: &&[u8]| {
-        !cookie.is_empty()
-            && names::is_credential_cookie(
-                &String::from_utf8_lossy(name(cookie)),
-                request.headers(),
-            )
-    };
-    let mut cookies = Vec::from_iter(all.filter(counts));
-    cookies.sort_by_key(|cookie| name(cookie));
-    cookies
-}
-
-/// The first line of each header that may name the host.
-#[derive(Default)]
-struct Hosts<'a> {
-    has_forwarded: bool,
-    /// In the order in which they count.
-    lines: [Option<&'a str>; 3],
-}
-
-impl<'a> Hosts<'a> {
-    fn note(&mut self, header: &str, line: &'a HeaderValue) {
-        let at = match header {
-            "forwarded" => return self.has_forwarded |= line.to_str().is_ok(),
-            "x-forwarded-host" => 0,
-            "x-original-host" => 1,
-            "host" => 2,
-            _ => return,
-        };
-        self.lines[at] = self.lines[at].or(line.to_str().ok());
-    }
-
-    /// The name that the client asked for. `None` for an address, which names a server and no tenant.
-    fn name(self, request: &HttpRequest) -> Option<Vec<u8>> {
-        let info = self.has_forwarded.then(|| request.connection_info());
-        let host = info.as_ref().map(|info| info.host());
-        let [forwarded, original, own] = self.lines;
-        let host = host.or(forwarded).or(original).or(own).or_else(|| request.uri().host())?;
-        let end = host.bytes().position(|byte| matches!(byte, b':' | b',')).unwrap_or(host.len());
-        let name = host.get(..end)?.trim_ascii().trim_end_matches('.');
-        let is_address = name.starts_with('[')
-            || name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'))
-            || name.eq_ignore_ascii_case("localhost");
-        (!is_address).then(|| name.to_ascii_lowercase().into())
-    }
-}
-
-/// The subject and URIs of each certificate in Envoy's header. One that has neither counts whole.
-fn subjects(line: &[u8]) -> impl Iterator<Item = &[u8]> {
-    split_outside_quotes(line, b',').flat_map(|certificate| {
-        let names = |field: &&[u8]| {
-            let mut halves = field.splitn(2, |&byte| byte == b'=');
-            let name = halves.next().unwrap_or_default();
-            (name.eq_ignore_ascii_case(b"subject") || name.eq_ignore_ascii_case(b"uri"))
-                && !matches!(halves.next(), None | Some(b"" | b"\"\""))
-        };
-        let names = Vec::from_iter(split_outside_quotes(certificate, b';').filter(names));
-        if names.is_empty() { vec![certificate] } else { names }
-    })
-}
-
-fn split_outside_quotes(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
-    let is_separator = move |&byte: &u8| {
-        is_quoted ^= byte == b'"' && !is_escaped;
-        is_escaped = byte == b'\\' && !is_escaped;
-        byte == separator && !is_quoted
-    };
-    text.split(is_separator).map(<[u8]>::trim_ascii)
+    let mut names = Vec::from_iter(hosts.into_iter().filter_map(common::host_name));
+    names.sort();
+    names.dedup();
+    names
 }

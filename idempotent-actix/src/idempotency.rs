@@ -21,6 +21,10 @@ type Render = dyn Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync;
 ///
 /// Make one **outside** the `HttpServer::new` closure, so that all workers share it, and give
 /// each app a clone as `app_data`, bare or in `web::Data`. A scope may have its own.
+///
+/// # Panics
+/// A [task](Self::task) keeps the store's settings that it was declared with: the prefix, the
+/// timeout, encryption, a move, and what is allowed. So a method that changes one panics after that.
 #[derive(Clone)]
 #[must_use]
 pub struct Idempotency(pub(crate) Arc<Settings>);
@@ -32,9 +36,34 @@ pub(crate) struct Settings {
     pub caller: Option<Arc<CallerOf>>,
     render: Option<Arc<Render>>,
     pub credentials: Rule,
+    /// Those of [`guarding_keys`](Self::guarding_keys) that the value given to `moving_from` had.
+    set_on_the_old: Vec<&'static str>,
     /// Where the dashboard looks for a key.
     #[cfg(feature = "dashboard")]
     pub operations: Arc<Seen>,
+}
+
+impl Settings {
+    /// The names of the settings that are given, and without which a key could run again.
+    fn guarding_keys(&self) -> impl Iterator<Item = &'static str> {
+        let Options { ttl, business_ttl, on_unknown, remember, .. } = &self.options;
+        let settings = [
+            ("caller", self.caller.is_some()),
+            ("ttl", ttl.is_some()),
+            ("business_ttl", business_ttl.is_some()),
+            ("on_unknown", on_unknown.is_some()),
+            ("remember", remember.is_some()),
+        ];
+        settings.into_iter().filter_map(|(name, is_set)| is_set.then_some(name))
+    }
+
+    pub fn check_move(&self) -> Result<(), idempotent_core::Refusal> {
+        let is_missing = |name: &&&str| self.guarding_keys().all(|own| own != **name);
+        match self.set_on_the_old.iter().find(is_missing) {
+            Some(name) => Err(idempotent_core::Refusal::only_on_the_old(name)),
+            None => Ok(()),
+        }
+    }
 }
 
 impl Idempotency {
@@ -49,6 +78,7 @@ impl Idempotency {
             options: Options::UNSET,
             caller: None,
             render: None,
+            set_on_the_old: Vec::new(),
             credentials: Rule::ByName,
             #[cfg(feature = "dashboard")]
             operations: Arc::default(),
@@ -110,6 +140,13 @@ impl Idempotency {
         self
     }
 
+    /// Accepts a store that may lose accepted tasks: a Redis with neither an append-only file nor a
+    /// replica, or one that cannot list its keys. Default: `submit` is `not-configured` there.
+    pub fn allow_data_loss(mut self) -> Self {
+        self.settings_mut().engine = self.0.engine.clone().allow_data_loss();
+        self
+    }
+
     /// Encrypts responses, step results, callers and keys before they reach the store.
     /// Default: off.
     ///
@@ -136,22 +173,45 @@ impl Idempotency {
     /// # Ok(()) }
     /// ```
     ///
-    /// If either store is down, nothing new runs. Two names for one store are `not-configured`.
+    /// If either store is down, nothing new runs. A step that is skipped, two names for one store, or a
+    /// setting on `old` alone is `not-configured`.
     pub fn moving_from(mut self, old: Self) -> Self {
+        self.settings_mut().set_on_the_old = old.0.guarding_keys().collect();
         self.settings_mut().engine = self.0.engine.clone().moving_from(old.0.engine.clone());
         self
     }
 
-    /// Brings over all that only the old store has, each with the time that it has left, and returns how
-    /// many records that was. Call it once no server has the old store alone.
+    /// Closes the old store, and brings over all that only it has, each with the time that it has
+    /// left. Returns how many records that was. Call it once no server has the old store alone: one
+    /// that does refuses new work from then on. The new store serves alone only after this.
     ///
-    /// It can be dropped and called again, also on several servers at once.
+    /// It takes some seconds at least. It can be dropped and called again, also on several servers at once.
     ///
     /// # Errors
-    /// If a store fails or a record is unreadable, so that one may be missing. `not-configured` if the
-    /// old store cannot list: then settle its held keys, and wait for the longest TTL.
+    /// If a store fails or a record is unreadable, so that one may be missing, or if work on the old
+    /// store alone has not ended within a minute. `not-configured` if the old store cannot list: see
+    /// [`finish_move_after_waiting`](Self::finish_move_after_waiting).
     pub async fn finish_move(&self) -> Result<u64, Refusal> {
+        self.0.check_move()?;
         Ok(self.0.engine.finish_move().await?)
+    }
+
+    /// As [`finish_move`](Self::finish_move), for an old store that cannot list. With it you say that
+    /// its held keys are settled, and that all its other records have expired.
+    ///
+    /// # Errors
+    /// As `finish_move`, except that the store need not list.
+    pub async fn finish_move_after_waiting(&self) -> Result<u64, Refusal> {
+        self.0.check_move()?;
+        Ok(self.0.engine.finish_move_after_waiting().await?)
+    }
+
+    /// Takes [`finish_move`](Self::finish_move) back, so that servers may have the old store alone again.
+    ///
+    /// # Errors
+    /// `not-configured` once a server has had the new store alone. Otherwise if a store fails.
+    pub async fn reopen_old_store(&self) -> Result<(), Refusal> {
+        Ok(self.0.engine.reopen_old_store().await?)
     }
 
     /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
@@ -172,7 +232,8 @@ impl Idempotency {
     /// which they differ is `caller-mismatch`.
     ///
     /// Default: `Authorization`, cookies, the host name, a forwarded client certificate, and each
-    /// header whose name says who is calling, such as `X-User-Id`.
+    /// header whose name says who is calling, such as `X-User-Id`. With a key that holds no random
+    /// GUID, or a business key, every header that is not known to belong to one try.
     pub fn credentials(mut self, headers: impl IntoIterator<Item: AsRef<str>>) -> Self {
         self.settings_mut().credentials = Rule::exactly(headers);
         self
@@ -195,11 +256,13 @@ impl Idempotency {
     /// # Errors
     /// If the store does not take a write in time, or once a drain has begun.
     pub async fn ping(&self) -> Result<(), Refusal> {
+        self.0.check_move()?;
         Ok(self.0.engine.ping().await?)
     }
 
     /// Stops claiming keys and taking tasks, then waits until running work has finished and is saved,
-    /// also that whose client has gone. Returns whether they did within `limit`.
+    /// also that whose client has gone. Returns whether they did within `limit`. If not, it cancels the
+    /// tasks that do not hold, and takes up to one store timeout more to hand them to other servers.
     ///
     /// Call it **before** the server stops, because actix waits only for connections. From then
     /// on new keys get `store-unavailable`, and finished ones still replay.

@@ -60,9 +60,9 @@
 //! | `utoipa` | The header and the refusals, for an OpenAPI document |
 //! | `testing` | A store whose clock and faults your tests control |
 
-mod admin;
 mod attempt;
 mod attribute;
+mod calls;
 mod context;
 mod credentials;
 #[cfg(feature = "dashboard")]
@@ -74,7 +74,6 @@ mod handlers;
 pub mod header;
 mod http;
 mod idempotency;
-mod jobs;
 #[cfg(feature = "utoipa")]
 pub mod openapi;
 mod options;
@@ -87,6 +86,8 @@ mod tasks;
 #[cfg(feature = "postgres")]
 mod transaction;
 
+#[cfg(feature = "aspnet")]
+pub use idempotent_core::AspNetRedisStore;
 #[cfg(feature = "memcached")]
 pub use idempotent_core::MemcachedStore;
 #[cfg(feature = "testing")]
@@ -95,8 +96,6 @@ pub use idempotent_core::{
     AddressError, Advice, Disposition, Erasure, Event, EventKind, Job, KeyState, KeyStatus, Lookup,
     MemoryStore, OnUnknown, Outcome, RedisStore, RefusalCode, Unfinished, deadpool_redis, store,
 };
-#[cfg(feature = "aspnet")]
-pub use idempotent_core::{AspNetRedisStore, Handover};
 #[cfg(feature = "encryption")]
 pub use idempotent_core::{Keyring, KeyringError};
 #[cfg(feature = "postgres")]

@@ -65,6 +65,10 @@ impl Options {
             business_ttl: self.business_ttl.or(service.business_ttl),
             lease: self.lease.or(service.lease).unwrap_or(default.lease),
             max_run: self.max_run.or(service.max_run),
+            overdue_after: self
+                .overdue_after
+                .or(service.overdue_after)
+                .unwrap_or(default.overdue_after),
             max_hold: self.max_hold.or(service.max_hold).unwrap_or(default.max_hold),
             wait: self.wait.or(service.wait).unwrap_or(default.wait),
             on_unknown: self.on_unknown.or(service.on_unknown).unwrap_or_default(),

@@ -14,6 +14,7 @@ use idempotent_core::{
 
 use crate::{
     context::Context,
+    credentials::KeyFacts,
     detach::begin_work,
     http::{
         extractor_errors,
@@ -55,6 +56,7 @@ pub(crate) struct Prepared {
 impl Prepared {
     pub fn new(request: &HttpRequest, options: &Options, recovers: bool) -> Result<Self, Stop> {
         let idempotency = Idempotency::of(request)?.clone();
+        idempotency.0.check_move()?;
         let service = &idempotency.0.options;
         let (policy, keeping) = (options.policy(service, recovers), options.keeping(service));
         let key_header = options.key_header(service).map(str::to_owned);
@@ -80,7 +82,9 @@ impl Prepared {
         if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
             && let Some(request) = handler.door.request()
         {
-            self.idempotency.0.credentials.warn_of_mismatch(request, self.key_header.as_deref());
+            let is_guessable = identity.is_some_and(Identity::is_guessable);
+            let key = KeyFacts { is_guessable, header: self.key_header.as_deref(), own: None };
+            self.idempotency.0.credentials.warn_of_mismatch(request, key);
         }
         let (outcome, response) = match (answer?, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
@@ -158,7 +162,7 @@ impl<D: Door> Work for HandlerWork<'_, D> {
         };
         // One that an extractor made has been through the hook.
         if let Some(refusal) = refusal.filter(|refusal| !refusal.is_rendered()) {
-            self.output = Some(Err(refusal));
+            self.output = Some(Err(refusal.for_client().unwrap_or(refusal)));
         }
         ending
     }

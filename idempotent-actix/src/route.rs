@@ -11,7 +11,8 @@ use idempotent_core::{
 use serde::Serialize;
 
 use crate::{
-    credentials, formerly,
+    credentials::{self, KeyFacts},
+    formerly,
     handlers::Handler,
     http::{
         keys,
@@ -168,22 +169,21 @@ impl RouteValues {
         service.operations.add(&operation, &service.engine);
 
         let caller = caller.or_else(|| Some(service.caller.as_ref()?(request))).transpose()?;
-        let (login, credentials) = match caller {
-            Some(_) => (None, None),
-            None => (credentials::login(request), Some(service.credentials.of(request, header)?)),
-        };
-        Ok(Some(Request {
-            operation,
-            caller: caller.unwrap_or_default(),
-            key,
-            fingerprint: Fingerprint::default(),
-            login,
-            credentials,
-            parameters: None,
+        let has_caller = caller.is_some();
+        let mut named = Request {
             business_key,
             handler,
             note: self.values.as_mut().and_then(|values| values.note.take()),
-        }))
+            ..Request::new(operation, caller.unwrap_or_default(), key, Fingerprint::default())
+        };
+        if !has_caller {
+            let own = has_own_key.then_some(&named.key);
+            let key = KeyFacts { is_guessable: named.is_guessable(), header, own };
+            named.credentials = Some(service.credentials.of(request, key)?);
+            named.earlier_credentials = Some(service.credentials.earlier(request, header));
+            named.login = credentials::login(request);
+        }
+        Ok(Some(named))
     }
 }
 

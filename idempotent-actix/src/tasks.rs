@@ -1,79 +1,27 @@
 //! Tasks on the service's own store.
 
-use std::{fmt, rc::Rc, time::Duration};
+use std::{fmt, time::Duration};
 
 use idempotent_core::OnUnknown;
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::http::refusal::Refusal;
 #[cfg(feature = "postgres")]
 use crate::transaction::Transaction;
-use crate::{
-    attempt::Attempt,
-    context::Context,
-    detach::{begin_work, in_context},
-    http::refusal::Refusal,
-    idempotency::Idempotency,
-};
 
 /// A declared task, through which work is submitted and awaited. `I` is its input and `O` its result.
 ///
 /// Once [`submit`](Self::submit) has returned, the task ends in a result or before a person, on any
-/// server that declares it. Make one with [`Idempotency::task`], and give it to the app in `web::Data`.
+/// server that declares it. Make one with [`Idempotency::task`](crate::Idempotency::task), and give it to the app in `web::Data`.
 pub struct Task<I, O>(idempotent_core::Task<I, O>);
 
 /// A task's options. Nothing is declared until [`start`](Self::start).
 #[must_use = "call `start`"]
-pub struct TaskBuilder<I, O>(idempotent_core::TaskBuilder<I, O>);
-
-impl Idempotency {
-    /// Declares the task `name`. Do it once at start-up, on every server, **outside** the
-    /// `HttpServer::new` closure. Keep the name: it is stored.
-    ///
-    /// An `Err`, a panic or a crash is tried again later, after the saved steps. So a business "no"
-    /// is an `Ok`. The work runs on threads of the library's own, each with a tokio runtime, and
-    /// its future need not be `Send`. It takes none of the routes' defaults.
-    ///
-    /// ```
-    /// # use std::time::Duration;
-    /// # async fn charge(_key: String, _cents: u64) -> anyhow::Result<String> { Ok("paid".into()) }
-    /// use idempotent_actix::{Attempt, Idempotency};
-    ///
-    /// async fn pay(attempt: Attempt, cents: u64) -> anyhow::Result<String> {
-    ///     attempt.step("charge", charge(attempt.derived_key("charge"), cents)).await
-    /// }
-    ///
-    /// # #[actix_web::main] async fn main() -> anyhow::Result<()> {
-    /// let payments = Idempotency::memory().task("pay", pay).start();
-    /// payments.submit("order-7", &500).await?;
-    /// assert_eq!(payments.wait("order-7", Duration::from_secs(30)).await?.unwrap(), "paid");
-    /// # Ok(()) }
-    /// ```
-    pub fn task<I, O, E>(
-        &self,
-        name: impl Into<String>,
-        work: impl AsyncFn(Attempt, I) -> Result<O, E> + Send + Sync + 'static,
-    ) -> TaskBuilder<I, O>
-    where
-        I: Serialize + DeserializeOwned + 'static,
-        O: Serialize + DeserializeOwned + 'static,
-        E: fmt::Display,
-    {
-        let name = name.into();
-        #[cfg(feature = "dashboard")]
-        self.0.operations.add(&name, &self.0.engine);
-        TaskBuilder(self.0.engine.task(name, async move |attempt, input| {
-            let context = Rc::<Context>::default();
-            let work = async {
-                begin_work(&context, &attempt);
-                work(Attempt(context.clone()), input).await
-            };
-            in_context(&context, work).await
-        }))
-    }
-}
+pub struct TaskBuilder<I, O>(pub(crate) idempotent_core::TaskBuilder<I, O>);
 
 impl<I, O> TaskBuilder<I, O> {
-    /// After how many failed attempts it is parked. At least 1. Default: 10, over about 40 minutes.
+    /// After how many failed attempts it is parked. A saved step starts the count again. At least 1.
+    /// Default: 10, over about 40 minutes.
     pub fn attempts(self, attempts: u32) -> Self {
         Self(self.0.attempts(attempts))
     }
@@ -98,19 +46,29 @@ impl<I, O> TaskBuilder<I, O> {
         Self(self.0.max_run(max_run))
     }
 
+    /// An attempt comes before a person once it has saved no step for this long. It goes on running
+    /// until they end it. Default: 10 minutes.
+    pub fn overdue_after(self, time: Duration) -> Self {
+        Self(self.0.overdue_after(time))
+    }
+
     /// With [`OnUnknown::Hold`], the first `Err`, panic or crash parks it. Default: it is tried again.
     pub fn on_unknown(self, on_unknown: OnUnknown) -> Self {
         Self(self.0.on_unknown(on_unknown))
     }
 
-    /// Says that the work uses its transaction. If it also holds, an attempt then starts only once
-    /// it has a connection, so that a busy pool does not park it.
+    /// Says that the work uses its transaction. If it also holds, its steps then run only once
+    /// it has a connection.
     #[cfg(feature = "postgres")]
     pub fn with_transaction(self) -> Self {
         Self(self.0.with_transaction())
     }
 
     /// From now until it drains, this server takes its share, whether or not the handle is kept.
+    ///
+    /// # Panics
+    /// If this name has been started on this `Idempotency` or a clone of it, under the same prefix.
+    #[track_caller]
     pub fn start(self) -> Task<I, O> {
         Task(self.0.start())
     }
@@ -134,13 +92,15 @@ where
         Self(self.0.note(value))
     }
 
-    /// Stores the task for `key`, and starts it here at once if there is room. The same key and
-    /// input again make no second task. In a handler, make the key with [`Attempt::derived_key`].
+    /// Stores the task for `key`, and starts it here at once if it is next and there is room. The
+    /// same key and input again make no second task. In a handler, make the key with
+    /// [`derived_key`](crate::Attempt::derived_key): the first attempt's input then wins.
     ///
     /// # Errors
-    /// `request-mismatch` if the key has another input. `request-too-large` for an input of over
-    /// 256 KiB as JSON. `not-configured` if the store cannot keep tasks, or the input would not come
-    /// back from its JSON. After `store-unavailable` the task may still run: submit it again.
+    /// `request-mismatch` if any other key has another input, which a protected handler passes on as
+    /// `not-configured`. `request-too-large` for an input of over 256 KiB as JSON. `not-configured`
+    /// if the store cannot keep tasks or may lose them, or the input would not come back from its
+    /// JSON. After `store-unavailable` the task may still run: submit it again.
     pub async fn submit(&self, key: impl Serialize, input: &I) -> Result<(), Refusal> {
         Ok(self.0.submit(key, input).await?)
     }
@@ -161,11 +121,12 @@ where
     }
 
     /// The result for `key`, as soon as there is one. `None` if there is none after `limit`: the
-    /// task still runs, waits or is parked, or was never submitted.
+    /// task still runs, waits or is parked, or was never submitted. A task that calls this holds no
+    /// place meanwhile.
     ///
     /// # Errors
-    /// `response-unavailable` if the result was not kept or was erased; `record-unreadable` if it is
-    /// not an `O`; otherwise if the key is invalid or the store fails.
+    /// `response-unavailable` if the result was erased; `record-unreadable` if it is not an `O`;
+    /// otherwise if the key is invalid, or the store still fails after `limit`.
     pub async fn wait(&self, key: impl Serialize, limit: Duration) -> Result<Option<O>, Refusal> {
         Ok(self.0.wait(key, limit).await?)
     }

@@ -47,17 +47,22 @@
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `testing` | A store that tests control, and the suite for stores of your own |
 
+mod admin;
+mod api;
+mod desk;
 mod engine;
 mod policy;
 mod record;
+mod records;
 mod refusal;
 mod request;
+mod runtime;
 mod shape;
 pub mod store;
+mod tasks;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod thread;
 mod wire;
 
 pub use deadpool_redis;
@@ -67,34 +72,38 @@ pub use sqlx;
 #[cfg(feature = "encryption")]
 pub use self::record::keyring::{Keyring, KeyringError};
 #[cfg(feature = "aspnet")]
-pub use self::store::aspnet::{AspNetRedisStore, Handover};
+pub use self::store::aspnet::AspNetRedisStore;
 #[cfg(feature = "memcached")]
 pub use self::store::memcached::MemcachedStore;
-#[cfg(feature = "postgres")]
-pub use self::{engine::commit::Transaction, store::postgres::PostgresStore};
 pub use self::{
-    engine::{
-        Engine,
-        attempt::Attempt,
+    admin::{
         erasure::Erasure,
         history::{Event, EventKind},
-        job::{Advice, Job, Outcome},
-        lookup::Lookup,
         status::{KeyState, KeyStatus, Unfinished},
-        tasks::{Task, TaskBuilder},
+    },
+    api::Engine,
+    engine::{
+        attempt::Attempt,
+        job::{Advice, Job, Outcome},
     },
     policy::{Disposition, OnUnknown},
+    records::lookup::Lookup,
     refusal::{Refusal, RefusalCode},
     store::{address::AddressError, memory::MemoryStore, redis::RedisStore},
+    tasks::task::{Task, TaskBuilder},
 };
+#[cfg(feature = "postgres")]
+pub use self::{engine::transaction::Transaction, store::postgres::PostgresStore};
 
 /// What `idempotent-actix` needs to drive a request. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::{
+        admin::decide::Settlement,
+        desk::{Desk, Directory},
         engine::{
-            desk::{Desk, Directory},
-            driver::{Answer, Ending, Finding, Work},
+            decide::Ending,
+            driver::{Answer, Finding, Work},
         },
         policy::Policy,
         record::Response,

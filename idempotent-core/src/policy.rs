@@ -8,6 +8,10 @@ pub(crate) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Every record has an expiry, so this also stands for no limit.
 pub(crate) const MAX_TIME: Duration = Duration::from_secs(3650 * DAY.as_secs());
 
+/// How long past its TTL a task's result is kept for its parent, unless a server that takes tasks
+/// finds out sooner whether that is needed.
+pub(crate) const FOR_PARENT: Duration = Duration::from_secs(90 * DAY.as_secs());
+
 /// What happens to a key after a crash, a panic, or an error that is not stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,6 +46,8 @@ pub struct Policy {
     pub lease: Duration,
     /// After how long work is cancelled.
     pub max_run: Option<Duration>,
+    /// After how long with no saved step a task, or work that holds, comes before a person.
+    pub overdue_after: Duration,
     /// How long a held key waits to be settled.
     pub max_hold: Duration,
     /// How long a duplicate waits.
@@ -56,6 +62,8 @@ pub struct Policy {
     pub remembers_errors: bool,
     /// Whether a drain must let this work start, because it was asked for in time.
     pub is_admitted: bool,
+    /// Whether a job or a task begins only once it has a connection for its transaction.
+    pub reserves_connection: bool,
     /// After how many attempts a task is parked.
     pub attempts: u32,
 }
@@ -67,6 +75,7 @@ impl Policy {
         business_ttl: None,
         lease: Duration::from_secs(20),
         max_run: None,
+        overdue_after: Duration::from_mins(10),
         max_hold: MAX_TIME,
         wait: Duration::from_secs(5),
         on_unknown: OnUnknown::Rerun,
@@ -74,6 +83,7 @@ impl Policy {
         run_on_store_error: false,
         remembers_errors: false,
         is_admitted: false,
+        reserves_connection: false,
         attempts: 10,
     };
 
@@ -91,6 +101,7 @@ impl Policy {
         check("business_ttl", self.business_ttl(), 1)?;
         check("lease", self.lease, 1)?;
         check("max_run", self.max_run.unwrap_or(MAX_TIME), 1)?;
+        check("overdue_after", self.overdue_after, 1)?;
         check("max_hold", self.max_hold, 1)?;
         check("wait", self.wait, 0)
     }

@@ -30,7 +30,7 @@ pub enum RefusalCode {
     RecordUnreadable,
     /// 503: the store did not answer in time, or the service is draining.
     StoreUnavailable,
-    /// 504: the work ran past its limit and was cancelled, so its outcome is unknown.
+    /// 504: the work took too long and was cancelled, so its outcome is unknown.
     TimedOut,
 }
 
@@ -139,6 +139,7 @@ struct More {
     detail: Option<Cow<'static, str>>,
     original: Option<(u16, Option<Box<str>>)>,
     cause: Option<anyhow::Error>,
+    erased: Option<u64>,
 }
 
 impl Refusal {
@@ -165,11 +166,12 @@ impl Refusal {
         Self::caused(RefusalCode::NotConfigured, anyhow::Error::msg(fix.into()))
     }
 
-    pub(crate) fn timed_out() -> Self {
-        Self::caused(
-            RefusalCode::TimedOut,
-            anyhow::Error::msg("the work ran past `max_run`, and was cancelled"),
-        )
+    #[doc(hidden)]
+    pub fn only_on_the_old(setting: &str) -> Self {
+        Self::not_configured(format!(
+            "`{setting}` is set on the value that `moving_from` is given, of which only the store is \
+             used: set the same on the new one"
+        ))
     }
 
     pub(crate) fn draining() -> Self {
@@ -180,6 +182,23 @@ impl Refusal {
     pub(crate) fn response_unavailable(status: u16, location: Option<&str>) -> Self {
         let more = More { original: Some((status, location.map(Box::from))), ..More::default() };
         Self { code: RefusalCode::ResponseUnavailable, more: Arc::new(more) }
+    }
+
+    /// For an erasure that has changed this many records, and then failed.
+    pub(crate) fn after_erasing(self, erased: u64) -> Self {
+        let detail = format!(
+            "The erasure stopped after {erased} of the caller's records, and others may be left. \
+             Erasing again is safe."
+        );
+        let cause = self.cause().map(|cause| anyhow::anyhow!("{cause:#}"));
+        let more =
+            More { detail: Some(detail.into()), original: None, cause, erased: Some(erased) };
+        Self { code: self.code, more: Arc::new(more) }
+    }
+
+    /// For an erasure that failed on its way, how many records it had erased.
+    pub fn erased(&self) -> Option<u64> {
+        self.more.erased
     }
 
     /// Why the request was refused.

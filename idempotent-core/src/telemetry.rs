@@ -49,12 +49,15 @@ impl Trace {
 }
 
 #[cfg(feature = "metrics")]
-pub(crate) use self::enabled::{count, count_run, measure_record, start_counters, time_store_call};
+pub(crate) use self::enabled::{
+    count, count_run, describe, measure_record, start_counters, time_store_call,
+};
 
 #[cfg(feature = "metrics")]
 mod enabled {
     use std::{collections::BTreeSet, sync::Arc};
 
+    use metrics::{describe_counter, describe_gauge, describe_histogram};
     use parking_lot::RwLock;
 
     const MOST_OPERATIONS: usize = 200;
@@ -82,6 +85,37 @@ mod enabled {
         let operation = label_for(operation);
         metrics::counter!("idempotent_runs_total", "operation" => operation, "result" => result)
             .increment(1);
+    }
+
+    /// Gives each metric its help text. None has a unit, which an exporter may add to its name.
+    pub fn describe() {
+        describe_counter!(
+            "idempotent_requests_total",
+            "Requests and jobs, by how they were answered."
+        );
+        describe_counter!("idempotent_runs_total", "Runs of handlers, jobs and tasks, by result.");
+        describe_counter!(
+            "idempotent_lost_leases_total",
+            "Leases that were lost. Unless at the start, work may have run twice."
+        );
+        describe_counter!("idempotent_unprotected_runs_total", "Runs that had no record.");
+        describe_counter!(
+            "idempotent_dropped_writes_total",
+            "Writes to the store that were given up."
+        );
+        describe_gauge!("idempotent_held_keys", "Keys and tasks that wait for a person.");
+        describe_gauge!(
+            "idempotent_oldest_held_seconds",
+            "Time since the oldest held work started."
+        );
+        describe_gauge!("idempotent_tasks_due", "Tasks that could start now.");
+        describe_gauge!("idempotent_store_up", "1 if the store takes a claim from this server.");
+        describe_gauge!("idempotent_info", "Always 1, with the library's version.");
+        describe_histogram!("idempotent_store_seconds", "Time that a call to the store took.");
+        describe_histogram!(
+            "idempotent_record_bytes",
+            "Size of a stored result, before compression."
+        );
     }
 
     /// An alert sees a counter's first rise only if it has been 0.

@@ -105,6 +105,10 @@ pub const OPTIONS: &[Declared] = &[
          and mistakes a shorter pause for one."),
     option("max_run_seconds", time("max_run", SECOND), "600").means("no limit",
         "Cancels a handler that takes longer, with a 504. Its outcome is then unknown."),
+    option("overdue_after_seconds", time("overdue_after", SECOND), "600").means("10 minutes",
+        "A handler that holds comes before a person once it has saved no step for this long. It \
+         goes on running until they end it."),
+    option("overdue_after_minutes", time("overdue_after", MINUTE), "10"),
     option("max_request_bytes", Kind::Bytes, "8 << 20").means("8 MiB",
         "The largest upload that a `web::Payload` or `Multipart` handler, or any behind a filter, \
          can take. It is read in full before the handler starts."),

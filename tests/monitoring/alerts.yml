@@ -1,5 +1,7 @@
 # For `promtool test rules`. Each alert is quiet after 20 minutes, and fires after 50.
 rule_files: [../../docs/monitoring/alerts.yml]
+# Prometheus scrapes once a minute by default, and evaluates its rules between the scrapes.
+evaluation_interval: 15s
 tests:
   - interval: 1m
     input_series:
@@ -94,3 +96,19 @@ tests:
           - exp_labels: { job: shop, severity: critical }
             exp_annotations:
               summary: Requests are refused, and no retry will help. The log names the fix.
+  # A failover's minute of refusals pages nobody. Refusals that go on do, though the probe passes.
+  - interval: 1m
+    input_series:
+      - { series: 'idempotent_store_up{job="shop"}', values: '1x60' }
+      - { series: 'idempotent_requests_total{job="shop",outcome="store-unavailable"}', values: '0x10 5 9x28 10+5x20' }
+    alert_rule_test:
+      - { alertname: IdempotentStoreDown, eval_time: 14m, exp_alerts: [] }
+      - { alertname: IdempotentStoreDown, eval_time: 15m, exp_alerts: [] }
+      - { alertname: IdempotentStoreDown, eval_time: 16m, exp_alerts: [] }
+      - { alertname: IdempotentStoreDown, eval_time: 20m, exp_alerts: [] }
+      - alertname: IdempotentStoreDown
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { job: shop, severity: critical }
+            exp_annotations:
+              summary: The store is down, full, read-only or set to evict. Nothing new runs.

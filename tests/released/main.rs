@@ -1,10 +1,12 @@
 //! The latest release beside this code, on one store. Run it with `tests/released/run`.
 
-#[allow(dead_code, reason = "the suite uses the rest")]
+mod backlog;
+mod contents;
+mod handover;
 mod records;
 mod routes;
-
-use std::collections::BTreeMap;
+mod server;
+mod tasks;
 
 use actix_web::{HttpResponse, post};
 use futures::TryStreamExt;
@@ -15,17 +17,20 @@ use idempotent_tests::{
 use records::{Case, Place};
 use serde_json::{Value, json};
 
+fn released_program() -> String {
+    std::env::var("RELEASED_SERVICE").expect("use tests/released/run")
+}
+
 async fn released(place: &Place) -> Service {
-    let program = std::env::var("RELEASED_SERVICE").expect("use tests/released/run");
     let (store, url) = place.name_and_url();
-    Service::start(program, &[("STORE", store), ("URL", &url)]).await
+    Service::start(released_program(), &[("STORE", store), ("URL", &url)]).await
 }
 
 /// Sends each case, and returns the bodies of the first responses.
 async fn write(place: &Place, client: &Client, idempotency: &Idempotency) -> Vec<Value> {
     let mut firsts = Vec::new();
     for case in place.cases() {
-        let call = case.call(client, "first").header("end", case.end);
+        let call = case.call(client, "first").header("attempt-end", case.end);
         if case.end != "running" {
             firsts
                 .push(Some(call.send().await.json()).filter(|_| case.end != "unavailable").into());
@@ -43,32 +48,15 @@ async fn write(place: &Place, client: &Client, idempotency: &Idempotency) -> Vec
     firsts
 }
 
-async fn dump(place: &Place) -> Value {
-    let (Place::Redis(redis) | Place::Encrypted(redis) | Place::AspNet(redis)) = place else {
-        let Place::Postgres(postgres) = place else { unreachable!() };
-        let rows = "SELECT json_agg(it ORDER BY name)::text FROM (
-            SELECT name, token, sequence, encode(record, 'hex') AS record,
-                (date_part('epoch', expires_at - now()) * 1000)::int8 AS left
-            FROM idempotent_records) it";
-        let rows: String =
-            sqlx::query_scalar(rows).fetch_one(&postgres.pool(1).await).await.unwrap();
-        return rows.parse().unwrap();
-    };
-    let mut rows = Vec::new();
-    for name in redis.keys().await {
-        let left: i64 = redis.query(&["PTTL", &name]).await;
-        rows.push(match redis.try_query::<Vec<u8>>(&["GET", &name]).await {
-            Ok(record) => json!({ "name": name, "left": left, "record": hex::encode(record) }),
-            Err(_) => {
-                let fields: BTreeMap<String, String> = redis.query(&["HGETALL", &name]).await;
-                json!({ "name": name, "left": left, "fields": fields })
-            }
-        });
-    }
-    rows.into()
+/// With `FIXTURES` set to a folder, keeps there what the release wrote, and what it first answered.
+async fn keep_fixture(place: &Place, suffix: &str, firsts: &Value) {
+    let Ok(folder) = std::env::var("FIXTURES") else { return };
+    let (rows, index) = (place.rows().await, place.index().await);
+    let fixture = json!({ "firsts": firsts, "rows": rows, "index": index });
+    let file = format!("{folder}/{}{suffix}.json", place.name_and_url().0);
+    std::fs::write(file, format!("{fixture}\n")).unwrap();
 }
 
-/// With `FIXTURES` set to a folder, it also keeps what the release wrote there.
 #[tokio::test]
 async fn each_reads_what_the_other_wrote() {
     for release_writes in [true, false] {
@@ -78,10 +66,8 @@ async fn each_reads_what_the_other_wrote() {
             let (writer, reader) =
                 if release_writes { (&old.client, &*new) } else { (&*new, &old.client) };
             let firsts = write(&place, writer, &idempotency).await;
-            if let (true, Ok(folder)) = (release_writes, std::env::var("FIXTURES")) {
-                let fixture = json!({ "firsts": firsts, "rows": dump(&place).await });
-                let file = format!("{folder}/{}.json", place.name_and_url().0);
-                std::fs::write(file, format!("{fixture}\n")).unwrap();
+            if release_writes {
+                keep_fixture(&place, "", &json!(firsts)).await;
             }
             for (case, first) in place.cases().iter().zip(&firsts) {
                 case.check(reader, first).await;
@@ -97,7 +83,7 @@ async fn the_release_follows_a_release_a_resolve_and_an_erasure() {
         let new = Server::start(idempotency.clone(), routes::all);
         let cases = [1, 2].map(|number| Case { route: "hold", end: "unknown", number });
         for case in &cases {
-            case.call(&new, "first").header("end", case.end).send().await.is("502");
+            case.call(&new, "first").header("attempt-end", case.end).send().await.is("502");
         }
         let mut entries: Vec<_> = idempotency.unfinished().try_collect().await.unwrap();
         entries.sort_by_key(|entry| entry.key().map(str::to_owned));
@@ -108,7 +94,7 @@ async fn the_release_follows_a_release_a_resolve_and_an_erasure() {
         let retry = async |at: usize| cases[at].call(&old.client, "second").send().await;
         assert_eq!(retry(0).await.is("201").json()[1], "first");
         retry(1).await.is("200 replay");
-        assert_eq!(idempotency.erase_caller(2).await.unwrap(), 1);
+        assert_eq!(idempotency.erase(2).await.unwrap().erased, 1);
         retry(1).await.is("410 response-unavailable");
     }
 }
@@ -126,7 +112,7 @@ async fn a_renamed_route_shares_its_records_with_the_releases_old_one() {
         let first = old.client.keyed("/rerun/7", &guid(1)).await.is("201");
         new.keyed("/v2/7", &guid(1)).await.replays(&first);
         let failed =
-            old.client.post("/rerun/7").key(&guid(2)).header("end", "unknown").send().await;
+            old.client.post("/rerun/7").key(&guid(2)).header("attempt-end", "unknown").send().await;
         let second = new.keyed("/v2/7", &guid(2)).await.is("200");
         assert_eq!(failed.json()[2], second.text());
         old.client.keyed("/rerun/7", &guid(2)).await.replays(&second);
@@ -140,8 +126,9 @@ async fn the_release_takes_the_same_branch_and_keeps_the_checks_that_it_does_not
             (released(&place).await, Server::start(place.idempotency().await, routes::all));
         let call =
             |client: &Client, path, user| client.post(path).key(&guid(1)).header("Cookie", user);
-        let failing =
-            call(&new, "/checkout/1", "user=a").header("fails", "ship").header("fails", "refund");
+        let failing = call(&new, "/checkout/1", "user=a")
+            .header("attempt-fails", "ship")
+            .header("attempt-fails", "refund");
         failing.send().await.is("502");
         let first = call(&old.client, "/checkout/1", "user=a").send().await.is("200");
         assert_eq!(first.text(), "refund");
@@ -165,7 +152,7 @@ async fn a_long_transaction_commits_once_whichever_version_gets_the_retry() {
             until("the owner works", async || count(sleepers).await == 1).await;
             other.keyed("/credit", &guid(key)).await
         };
-        let first = owner.post("/credit").key(&guid(key)).header("ms", "3000").send();
+        let first = owner.post("/credit").key(&guid(key)).header("attempt-ms", "3000").send();
         let (first, second) = tokio::join!(first, retry);
         assert_eq!([first, second].iter().filter(|reply| reply.summary() == "200").count(), 1);
         assert_eq!(count("SELECT count(*) FROM credits").await, i64::from(key));
@@ -173,17 +160,18 @@ async fn a_long_transaction_commits_once_whichever_version_gets_the_retry() {
 }
 
 #[tokio::test]
-async fn the_release_leaves_a_task_alone_and_its_held_keys_are_counted() {
-    for place in Place::each().await.into_iter().filter(|it| !matches!(it, Place::AspNet(_))) {
+async fn a_route_of_the_release_leaves_a_task_alone_and_its_held_keys_are_counted() {
+    for place in Place::each_with_tasks().await {
         let (old, idempotency) = (released(&place).await, place.idempotency().await);
-        let declare = || idempotency.task("POST /hold/{user}", async |_, n: u32| anyhow::Ok(n));
-        let task = declare().concurrency(0).start().caller(1);
+        let declare =
+            |on: &Idempotency| on.task("POST /hold/{user}", async |_, n: u32| anyhow::Ok(n));
+        let task = declare(&idempotency).concurrency(0).start().caller(1);
         task.submit(guid(1), &7).await.unwrap();
         let [same_name, held] = [1, 2].map(|number| Case { route: "hold", end: "unknown", number });
-        same_name.call(&old.client, "first").send().await.is("500 record-unreadable");
-        held.call(&old.client, "first").header("end", held.end).send().await.is("502");
+        same_name.call(&old.client, "first").send().await.is("422 request-mismatch");
+        held.call(&old.client, "first").header("attempt-end", held.end).send().await.is("502");
         assert_eq!(idempotency.count_held().await.unwrap(), 1);
-        declare().start();
+        declare(&place.idempotency().await).start();
         assert_eq!(task.wait(guid(1), std::time::Duration::from_secs(60)).await.unwrap(), Some(7));
     }
 }

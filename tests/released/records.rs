@@ -1,4 +1,4 @@
-//! One record in each state on each store: how they are made, copied and checked.
+//! One record in each state on each store: how they are made and checked.
 
 use idempotent_actix::{AspNetRedisStore, Idempotency};
 use idempotent_tests::{
@@ -29,7 +29,7 @@ impl Case {
     pub fn call(&self, client: &Client, run: &str) -> Call {
         let call = client.post(&format!("/{}/{}?b=1&a=2", self.route, self.number));
         let call = call.key(&guid(self.number)).header("Authorization", "Bearer token");
-        call.header("run", run).json(r#"{"b": [1.50, "é"], "a": null}"#)
+        call.header("attempt-run", run).json(r#"{"b": [1.50, "é"], "a": null}"#)
     }
 
     /// Retries it. `first` is the body of the first response.
@@ -55,14 +55,19 @@ impl Case {
 
 impl Place {
     pub async fn each() -> [Self; 4] {
+        let durable = || Redis::with("appendonly yes");
         let (redis, encrypted, aspnet, postgres) =
-            tokio::join!(Redis::start(), Redis::start(), Redis::start(), Postgres::start());
+            tokio::join!(durable(), durable(), Redis::start(), Postgres::start());
         [
             Self::Redis(redis),
             Self::Encrypted(encrypted),
             Self::AspNet(aspnet),
             Self::Postgres(postgres),
         ]
+    }
+
+    pub async fn each_with_tasks() -> impl Iterator<Item = Self> {
+        Self::each().await.into_iter().filter(|it| !matches!(it, Self::AspNet(_)))
     }
 
     pub fn name_and_url(&self) -> (&'static str, String) {
@@ -90,32 +95,5 @@ impl Place {
         let routes = routes.into_iter().take(if matches!(self, Self::AspNet(_)) { 2 } else { 3 });
         let pairs = routes.flat_map(|route| ENDS.map(|end| (route, end)));
         pairs.zip(1..).map(|((route, end), number)| Case { route, end, number }).collect()
-    }
-
-    /// Writes rows as the fixtures have them: a name, its milliseconds left, and its content.
-    pub async fn load(&self, rows: &Value) {
-        for row in rows.as_array().unwrap() {
-            let (name, left) = (row["name"].as_str().unwrap(), row["left"].to_string());
-            match self {
-                Self::Redis(redis) | Self::Encrypted(redis) => {
-                    redis.set(name, &hex::decode(row["record"].as_str().unwrap()).unwrap()).await;
-                    redis.query::<()>(&["PEXPIRE", name, &left]).await;
-                }
-                Self::AspNet(redis) => {
-                    for (field, value) in row["fields"].as_object().unwrap() {
-                        redis.query::<()>(&["HSET", name, field, value.as_str().unwrap()]).await;
-                    }
-                    redis.query::<()>(&["PEXPIRE", name, &left]).await;
-                }
-                Self::Postgres(postgres) => {
-                    let insert = r#"INSERT INTO idempotent_records
-                        SELECT name, token, sequence, decode(record, 'hex'), now() + "left" * interval '1 ms'
-                        FROM json_to_record($1::json)
-                            AS it(name text, token int8, sequence int8, record text, "left" int8)"#;
-                    let pool = postgres.pool(1).await;
-                    sqlx::query(insert).bind(row.to_string()).execute(&pool).await.unwrap();
-                }
-            }
-        }
     }
 }

@@ -6,12 +6,14 @@ use idempotent_actix::{Attempt, Transaction, idempotent};
 
 pub const KEYS: &str = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
 
-/// Each run answers with the `run` header, the first run's step and its derived key. It ends as
-/// the `end` header says.
+/// Each run answers with the `attempt-run` header, the first run's step and its derived key. It ends as
+/// the `attempt-end` header says.
 async fn work(attempt: Attempt, request: HttpRequest) -> Result<HttpResponse> {
     let header = |name| request.headers().get(name).and_then(|it| it.to_str().ok()).unwrap_or("");
-    let step = attempt.step("reserve", async { Result::<_>::Ok(header("run").to_owned()) }).await?;
-    let (mut response, padding) = match header("end") {
+    let step = attempt
+        .step("reserve", async { Result::<_>::Ok(header("attempt-run").to_owned()) })
+        .await?;
+    let (mut response, padding) = match header("attempt-end") {
         "running" => std::future::pending().await,
         "unknown" => (HttpResponse::BadGateway(), 0),
         "released" => (HttpResponse::TooManyRequests(), 0),
@@ -20,7 +22,12 @@ async fn work(attempt: Attempt, request: HttpRequest) -> Result<HttpResponse> {
         _ => (HttpResponse::Created(), 0),
     };
     response.insert_header(("Location", "/payments/1")).insert_header(("X-Own", "header"));
-    Ok(response.json((header("run"), step, attempt.derived_key("charge"), " ".repeat(padding))))
+    Ok(response.json((
+        header("attempt-run"),
+        step,
+        attempt.derived_key("charge"),
+        " ".repeat(padding),
+    )))
 }
 
 #[post("/hold/{user}")]
@@ -51,12 +58,12 @@ async fn invoice(
     work(attempt, request).await
 }
 
-/// Ships, or else refunds. Each step fails if the `fails` header names it.
+/// Ships, or else refunds. Each step fails if the `attempt-fails` header names it.
 #[post("/checkout/{account}")]
 #[idempotent(fingerprint = ())]
 async fn checkout(attempt: Attempt, request: HttpRequest) -> Result<&'static str> {
     let step = async |name: &'static str| {
-        let fails = request.headers().get_all("fails").any(|it| it == name);
+        let fails = request.headers().get_all("attempt-fails").any(|it| it == name);
         let work = async { if fails { Err(ErrorBadGateway(name)) } else { Ok(()) } };
         attempt.step(name, work).await.map(|()| name)
     };
@@ -66,11 +73,11 @@ async fn checkout(attempt: Attempt, request: HttpRequest) -> Result<&'static str
     }
 }
 
-/// Adds a credit, and takes the milliseconds in its `ms` header to commit it.
+/// Adds a credit, and takes the milliseconds in its `attempt-ms` header to commit it.
 #[post("/credit")]
 #[idempotent(lease_seconds = 1, wait_ms = 30_000)]
 async fn credit(mut transaction: Transaction, request: HttpRequest) -> Result<&'static str> {
-    let ms = request.headers().get("ms").and_then(|it| it.to_str().ok()?.parse().ok());
+    let ms = request.headers().get("attempt-ms").and_then(|it| it.to_str().ok()?.parse().ok());
     let insert = "INSERT INTO credits SELECT FROM pg_sleep($1::float8 / 1000)";
     let insert = idempotent_actix::sqlx::query(insert).bind(ms.unwrap_or(0.0));
     insert.execute(transaction.connection().await?).await.unwrap();

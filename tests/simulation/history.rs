@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
-use super::{Mode, Plan};
+use crate::{
+    ledger::Ledger,
+    plan::{Mode, Plan},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum End {
@@ -55,7 +58,7 @@ pub struct History {
     works: BTreeMap<String, Work>,
     /// A crash or a late claim may leave a key held though nothing ran.
     holds_excused: bool,
-    pub tasks: super::tasks::Truths,
+    pub tasks: Ledger,
     pub events: Vec<(u128, &'static str, usize)>,
     pub broken: Option<&'static str>,
 }
@@ -68,7 +71,7 @@ impl History {
             runs: Vec::new(),
             works: BTreeMap::new(),
             holds_excused: false,
-            tasks: BTreeMap::new(),
+            tasks: Ledger::new(),
             events: Vec::new(),
             broken: None,
         }
@@ -141,7 +144,7 @@ impl History {
     pub fn crash(&mut self, process: usize) {
         self.note("crash", process);
         self.excuse_holds();
-        self.tasks.values_mut().for_each(|task| task.running.retain(|&it| it != process));
+        self.tasks.values_mut().for_each(|task| task.lose(process));
         for run in self.runs.iter_mut().filter(|run| run.asker.process == process) {
             run.end.get_or_insert(End::Unknown);
         }

@@ -1,7 +1,6 @@
 //! Nodes that crash and pause, and the unreliable way from each of them to one store.
 
 use std::{
-    collections::HashMap,
     future::{pending, poll_fn},
     pin::pin,
     sync::Arc,
@@ -10,105 +9,17 @@ use std::{
 };
 
 use idempotent_core::{
-    MemoryStore,
+    Engine,
     store::{self, Record, RecordId, Reply, Revision, Store, StoreError, Stored, async_trait},
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{LEASE, Plan, Removed, Stage, history::History, ms};
-
-const RUNNING: u8 = 0;
-const FINISHED: u8 = 3;
-
-fn state(record: &Record) -> u8 {
-    record.to_bytes()[13] & 0x0F
-}
-
-pub struct World {
-    pub plan: Plan,
-    pub history: Mutex<History>,
-    pub random: Mutex<fastrand::Rng>,
-    pub storm_ends: Instant,
-    /// The old store and the new.
-    stores: [MemoryStore; 2],
-    /// The first finished record under each name.
-    finished: Mutex<HashMap<String, Record>>,
-}
-
-impl World {
-    pub fn new(plan: Plan, random: fastrand::Rng, storm: Duration) -> Self {
-        Self {
-            plan,
-            history: Mutex::new(History::new(plan)),
-            random: Mutex::new(random),
-            storm_ends: Instant::now() + storm,
-            stores: Default::default(),
-            finished: Mutex::default(),
-        }
-    }
-
-    pub fn below(&self, limit: u64) -> u64 {
-        self.random.lock().u64(..limit)
-    }
-
-    /// Mostly a moment, and sometimes longer than the lease.
-    pub async fn take_time(&self) {
-        let longest = if self.below(3) == 0 { 2 * LEASE } else { ms(50) };
-        sleep(ms(self.below(longest.as_millis() as u64))).await;
-    }
-
-    async fn apply(&self, store: usize, id: &RecordId, call: &Call) -> Answer {
-        let memory = &self.stores[store];
-        let fence = async |expected| match self.plan.removed {
-            Removed::Fencing => {
-                memory.get(id).await.unwrap().map_or(expected, |it| it.record().revision())
-            }
-            _ => expected,
-        };
-        let (mut found, mut done) = (None, false);
-        match call {
-            Call::Get => found = memory.get(id).await.unwrap(),
-            Call::Insert(new, keep) => found = memory.insert(id, new, *keep).await.unwrap(),
-            Call::Replace(expected, new, keep) => {
-                done = memory.replace(id, fence(*expected).await, new, *keep).await.unwrap();
-            }
-            Call::Delete(expected) => {
-                done = memory.delete(id, Some(fence(*expected).await)).await.unwrap();
-            }
-        }
-        // A result is stored once it is in the store that every server has.
-        let is_shared = store == usize::from(self.plan.stages[1] == Stage::New);
-        if is_shared && (done || (matches!(call, Call::Insert(..)) && found.is_none())) {
-            self.watch(memory, id).await;
-        }
-        (found, done)
-    }
-
-    /// A transaction commits with the write that finishes its record, so there may be only one.
-    async fn watch(&self, memory: &MemoryStore, id: &RecordId) {
-        let now = memory.get(id).await.unwrap().map(|stored| stored.record().clone());
-        let (mut finished, mut history) = (self.finished.lock(), self.history.lock());
-        match (finished.get(&id.name()), now) {
-            (Some(first), now) => history
-                .require(now.as_ref() == Some(first), "a stored result was overwritten or deleted"),
-            (None, Some(now)) if state(&now) == FINISHED => {
-                finished.insert(id.name(), now);
-                history.stored(id.operation());
-            }
-            _ => {}
-        }
-    }
-}
-
-enum Call {
-    Get,
-    Insert(Record, Duration),
-    Replace(Revision, Record, Duration),
-    Delete(Revision),
-}
-
-type Answer = (Option<Stored>, bool);
+use crate::{
+    LEASE, ms,
+    plan::{Removed, Stage},
+    world::{Answer, Call, RUNNING, World, is_the_librarys, state},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
@@ -133,13 +44,14 @@ struct Health {
 /// One process, as the engine's store.
 #[derive(Clone)]
 pub struct Node {
-    world: Arc<World>,
+    pub world: Arc<World>,
+    pub process: usize,
     health: Arc<Mutex<Health>>,
     store: usize,
 }
 
 impl Node {
-    pub fn new(world: Arc<World>) -> Self {
+    pub fn new(world: Arc<World>, process: usize) -> Self {
         let now = Instant::now();
         let health = Health {
             crashed: false,
@@ -148,11 +60,17 @@ impl Node {
             cut_off_until: now,
             spared_until: now,
         };
-        Self { world, health: Arc::new(Mutex::new(health)), store: 0 }
+        Self { world, process, health: Arc::new(Mutex::new(health)), store: 0 }
     }
 
-    pub fn toward(&self, store: usize) -> Self {
-        Self { store, ..self.clone() }
+    pub fn engine(&self, stage: Stage) -> Engine {
+        let [old, new] = [0, 1].map(|store| Engine::new(Indexed(Self { store, ..self.clone() })));
+        let engine = match stage {
+            Stage::Old => old,
+            Stage::Both => new.moving_from(old),
+            Stage::New => new,
+        };
+        engine.store_timeout(ms(200)).keep_on_this_runtime()
     }
 
     fn may_suffer(&self) -> bool {
@@ -189,7 +107,13 @@ impl Node {
     }
 
     pub fn crash(&self) {
-        self.health.lock().crashed = true;
+        if !std::mem::replace(&mut self.health.lock().crashed, true) {
+            self.world.history.lock().crash(self.process);
+        }
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.health.lock().crashed
     }
 
     pub async fn on_worker<T>(&self, work: impl Future<Output = T>) -> Option<T> {
@@ -222,7 +146,7 @@ impl Node {
 
     fn fate(&self) -> Fate {
         use Fate::*;
-        if Instant::now() < self.health.lock().cut_off_until {
+        if self.world.is_store_out() || Instant::now() < self.health.lock().cut_off_until {
             return Lost;
         }
         let faults = [Lost, ReplyLost, Repeated, Late, RepeatedLate];
@@ -258,14 +182,14 @@ impl Node {
             match fate {
                 Fate::Lost => return,
                 Fate::Late => late().await,
-                _ => sleep_until(Instant::now() + ms(world.below(4))).await,
+                _ => sleep_until(Instant::now() + world.latency()).await,
             }
             if fate == Fate::Repeated {
                 apply(world.clone()).await;
                 sleep(ms(world.below(20))).await;
             }
             let answer = apply(world.clone()).await;
-            sleep(ms(world.below(4))).await;
+            sleep(world.latency()).await;
             if fate != Fate::ReplyLost {
                 let _ = reply.send(answer);
             }
@@ -283,7 +207,7 @@ impl Node {
 }
 
 /// A node's way to the store's records and its index.
-pub struct Indexed(pub Node);
+struct Indexed(Node);
 
 #[async_trait]
 impl Store for Indexed {
@@ -363,7 +287,8 @@ impl Store for Node {
     }
 
     async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        Ok(self.send(id, Call::Delete(expected.expect("a fenced delete"))).await?.1)
+        self.world.require(expected.is_some() || is_the_librarys(id), "a delete is not fenced");
+        Ok(self.send(id, Call::Delete(expected)).await?.1)
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

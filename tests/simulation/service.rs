@@ -9,13 +9,16 @@ use idempotent_core::{
     },
     Attempt, Engine, OnUnknown, Refusal, RefusalCode, Task,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use super::{
-    LEASE, Mode, Stage,
+use crate::{
+    LEASE,
     history::{Asker, End, Truth},
     ms,
-    network::{Indexed, Node, World},
+    network::Node,
+    plan::{Mode, Stage},
+    tasks,
+    world::World,
 };
 
 #[derive(Clone)]
@@ -91,7 +94,7 @@ impl Service {
     }
 
     pub fn start(world: &Arc<World>, process: usize, stage: Stage) -> Self {
-        let (node, mode) = (Node::new(world.clone()), world.plan.mode);
+        let (node, mode) = (Node::new(world.clone(), process), world.plan.mode);
         let holds = mode == Mode::Hold || (mode == Mode::Mixed && process.is_multiple_of(2));
         let policy = Policy {
             ttl: Duration::from_secs(3600),
@@ -101,14 +104,8 @@ impl Service {
             recovers: mode == Mode::Recover,
             ..Policy::DEFAULT
         };
-        let [old, new] = [0, 1].map(|store| Engine::new(Indexed(node.toward(store))));
-        let engine = match stage {
-            Stage::Old => old,
-            Stage::Both => new.moving_from(old),
-            Stage::New => new,
-        };
-        let engine = engine.store_timeout(ms(200)).keep_on_this_runtime();
-        let task = super::tasks::declare(&engine, world, &node, process);
+        let engine = node.engine(stage);
+        let task = tasks::declare(&engine, &node);
         Self { node, process, world: world.clone(), engine, task, policy }
     }
 
@@ -151,7 +148,7 @@ impl Service {
 
     async fn handle(&self, attempt: &Attempt, asker: Asker, run: usize) -> Result<End, Refusal> {
         let history = &self.world.history;
-        let fails = || Instant::now() < self.world.storm_ends && self.world.below(4) == 0;
+        let fails = || self.world.is_stormy() && self.world.below(4) == 0;
         for step in ["reserve", "verify"].into_iter().filter(|_| self.world.plan.steps) {
             let work = async {
                 history.lock().step_runs(&asker, step);

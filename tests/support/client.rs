@@ -15,7 +15,10 @@ pub struct Client {
 }
 
 fn builder() -> reqwest::ClientBuilder {
-    let builder = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(60));
+    let builder = reqwest::Client::builder()
+        .pool_idle_timeout(std::time::Duration::from_secs(2))
+        .no_proxy()
+        .timeout(Duration::from_secs(60));
     builder.redirect(reqwest::redirect::Policy::none())
 }
 

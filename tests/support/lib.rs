@@ -58,6 +58,7 @@ mod pages {
         http: "docs/http.md",
         jobs: "docs/jobs.md",
         migrating: "docs/migrating-from-aspnet.md",
+        monitoring: "docs/monitoring.md",
         moving_stores: "docs/moving-stores.md",
         options: "docs/options.md",
         payments: "docs/payments.md",

@@ -11,6 +11,7 @@ use std::{
 
 use futures::future::try_join_all;
 use idempotent_actix::PostgresStore;
+use rcgen::KeyPair;
 use sqlx::{
     PgPool,
     postgres::{PgConnectOptions, PgPoolOptions},
@@ -45,6 +46,12 @@ impl Postgres {
 
     /// `settings` are lines of a configuration file. It has a certificate, for `ssl = on`.
     pub async fn with(settings: &str) -> Self {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        Self::with_certificate(settings, made.cert.pem(), &made.signing_key).await
+    }
+
+    /// `certificate` is in PEM form.
+    pub async fn with_certificate(settings: &str, certificate: String, key: &KeyPair) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         let is_root = folder.path().metadata().unwrap().uid() == 0;
         if is_root {
@@ -54,11 +61,10 @@ impl Postgres {
             start_in(folder.path(), "initdb", "-D data -U test -A trust -E UTF8 --no-sync");
         initdb.says("Success").await;
         initdb.wait();
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
         for (name, text) in [
             ("postgresql.auto.conf", format!("fsync = off\n{settings}")),
-            ("server.crt", made.cert.pem()),
-            ("server.key", made.signing_key.serialize_pem()),
+            ("server.crt", certificate),
+            ("server.key", key.serialize_pem()),
         ] {
             let file = folder.path().join("data").join(name);
             std::fs::write(&file, text).unwrap();

@@ -6,7 +6,10 @@ use deadpool_redis::redis::{self, FromRedisValue, RedisResult};
 use idempotent_actix::{Idempotency, RedisStore};
 use tempfile::TempDir;
 
-use crate::process::{Process, free_port};
+use crate::{
+    process::{Process, free_port},
+    until,
+};
 
 pub struct Redis {
     pub port: u16,
@@ -50,7 +53,13 @@ impl Redis {
         Self { port, process, password, command, _folder: folder }
     }
 
-    /// Starts it again on the same port, empty.
+    /// Shuts it down cleanly, until [`restart`](Self::restart).
+    pub async fn stop(&mut self) {
+        self.process.signal("TERM");
+        until("Redis stops", async || self.process.has_exited()).await;
+    }
+
+    /// Starts it again on the same port, empty unless it has an append-only file.
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = Process::start(&mut self.command);

@@ -85,7 +85,12 @@ fn hosts(servers: &[Redis]) -> String {
 }
 
 async fn cluster_node(settings: &str) -> Redis {
-    Redis::launch("redis-server".into(), settings, &["--cluster-enabled", "yes"]).await
+    Redis::launch(
+        "redis-server".into(),
+        settings,
+        &["--cluster-enabled", "yes", "--appendonly", "yes"],
+    )
+    .await
 }
 
 pub struct Cluster {

@@ -1,119 +1,140 @@
-//! Which headers and cookies say who is calling, by their names.
-
-use std::sync::LazyLock;
+//! What the name of a header or a cookie says about it.
 
 use actix_web::http::header::HeaderMap;
-use aho_corasick::AhoCorasick;
 use compact_str::CompactString;
 
-/// Finds any of some words, in any letter case.
-type Words = LazyLock<Option<AhoCorasick>>;
+use super::common::{
+    CSRF, WHO, Words, has, is_among, is_beside_stable_id, is_credential_cookie, joined, words,
+};
 
-fn words(list: &str) -> Option<AhoCorasick> {
-    AhoCorasick::builder().ascii_case_insensitive(true).build(list.split_whitespace()).ok()
+pub(super) enum Kind {
+    /// It says who is calling.
+    Caller,
+    /// It belongs to one try, or to the way that the try came.
+    Passing,
+    /// Nothing is known of it. It counts where the key is guessable.
+    InDoubt,
 }
 
-fn has(words: &Words, name: &str) -> bool {
-    words.as_ref().is_some_and(|words| words.is_match(name))
-}
+// These lists are searched for in a name's `dashed` form, so a dash in them is the edge of a word.
 
-static WHO: Words = Words::new(|| {
+static MORE_WHO: Words = Words::new(|| {
     words(
-        "user tenant account customer org principal identity consumer subscription session auth \
-         token apikey accesskey functionskey secret credential login email subject jwt oidc \
-         clientid clientcert sslclient merchant workspace",
+        "-team- teamid company -uid- -key- appkey clientkey keyid -app-id- appid application-id \
+         applicationid -shop- shopid shopdomain -store- storeid -site- siteid -domain- project \
+         partner vendor seller member employee realm issuer spiffe",
     )
 });
 
-static EACH_REQUEST: Words =
-    Words::new(|| words("useragent signature nonce timestamp captcha verificationtoken idempoten"));
+/// Words that hold whatever else the name says.
+static NEVER_WHO: Words = Words::new(|| {
+    words(
+        "user-agent useragent captcha turnstile verificationtoken verification-token idempoten \
+         waf-token datadome -x-px- -x-kpsdk- appcheck -x-vercel-oidc- -x-site-deployment-",
+    )
+});
 
-static CSRF: Words = Words::new(|| words("csrf xsrf antiforgery"));
+/// Words that hold unless one for a caller follows, as in `X-Signature-Account`.
+static ONE_TRY: Words = Words::new(|| {
+    words(
+        "signature -sig- hmac nonce -digest- checksum -dpop- \
+         timestamp time- timezone time-zone timeout deadline -date- -expires- -expiry- \
+         request-id requestid request-uuid request-guid -req-id- correlation invocation-id \
+         -trace- traceid traceparent tracestate tracing -span- spanid telemetry \
+         retry retries retried -attempt- -attempts- redeliver receive-count delivery-count \
+         -ip- clientip socketip remote-addr",
+    )
+});
 
-/// A gateway's stable ids, and the headers and cookies beside them that it signs or issues afresh.
+/// Headers of the protocol, of tracing, and of proxies and queues.
 #[rustfmt::skip]
-const GATEWAYS: [(&str, &[&str]); 6] = [
-    ("x-ms-client-principal-id", &["x-ms-client-principal", "x-ms-token-*", "AppServiceAuthSession*"]),
-    ("x-amzn-oidc-identity", &["x-amzn-oidc-data", "x-amzn-oidc-accesstoken", "AWSELBAuthSessionCookie*"]),
-    ("x-goog-authenticated-user-id", &["x-goog-iap-jwt-assertion", "GCP_IAAP_*", "__Host-GCP_IAP_*"]),
-    ("cf-access-authenticated-user-email", &["cf-access-jwt-assertion", "CF_Authorization"]),
-    ("x-forwarded-user", &["x-forwarded-access-token", "_oauth2_proxy*"]),
-    ("x-auth-request-user", &["x-auth-request-access-token", "_oauth2_proxy*"]),
+const OF_THE_WAY: &[&str] = &[
+    "accept-*", "content-*", "connection", "keep-alive", "proxy-connection", "te", "trailer",
+    "transfer-encoding", "expect", "upgrade", "upgrade-insecure-requests", "http2-settings",
+    "early-data", "priority", "cache-control", "pragma", "dnt", "referer", "x-requested-with",
+    "b3", "x-b3-*", "baggage", "x-datadog-*", "newrelic", "x-newrelic-*", "x-dynatrace*",
+    "x-instana-*", "sw8*", "request-context", "x-request-start", "x-queue-start",
+    "via", "forwarded", "max-forwards", "cdn-loop", "x-forwarded-for", "x-forwarded-host",
+    "x-forwarded-port", "x-forwarded-proto", "x-forwarded-scheme", "x-forwarded-server",
+    "x-forwarded-ssl", "x-forwarded-tlsversion", "x-original-for", "x-original-forwarded-for",
+    "x-original-host", "x-original-proto", "x-scheme", "x-real-port", "x-client-port", "x-varnish",
+    "x-envoy-internal", "x-envoy-external-address", "x-envoy-decorator-operation",
+    "x-envoy-peer-metadata*", "cf-ray", "cf-visitor", "cf-ip*", "cf-connecting-*", "cf-region*",
+    "cloudfront-*", "x-amz-cf-id", "x-amzn-tls-*", "x-azure-ref", "x-azure-requestchain*",
+    "x-azure-ja4-*", "x-arr-log-id", "x-arr-ssl", "x-appservice-proto", "x-appengine-city*",
+    "x-appengine-country", "x-appengine-region", "x-appengine-request-log-id", "x-vercel-id",
+    "x-vercel-forwarded-for", "fly-region", "fly-forwarded-*", "fastly-ff", "x-timer",
+    "akamai-origin-hop", "x-akamai-edgescape",
+    "amz-sdk-request", "x-amz-content-sha256", "x-goog-api-client", "x-stainless-*",
+    "x-cloudtasks-tasketa", "x-cloudtasks-taskexecutioncount", "x-cloudtasks-taskpreviousresponse",
+    "x-shopify-triggered-at", "paypal-transmission-id",
 ];
 
-/// The cookies of load balancers, bot protection and analytics.
+/// Beside those in `common.rs`.
 #[rustfmt::skip]
-const OTHERS_COOKIES: &[&str] = &[
-    "AWSALB*", "AWSELB", "AWSELBCORS", "ARRAffinity*", "ApplicationGatewayAffinity*", "ASLBSA*",
-    "TiPMix", "x-ms-routing-name", "GCLB", "GCILB", "__cflb", "BIGipServer*", "INGRESSCOOKIE",
-    "SERVERID",
-    "__cf_bm", "__cfruid", "_cfuvid", "cf_clearance", "ak_bmsc", "bm_mi", "bm_sv", "bm_sz", "_abck",
-    "incap_ses_*", "visid_incap_*", "nlbi_*", "datadome", "_px2", "_px3", "_pxhd", "_pxvid",
-    "aws-waf-token",
-    "_ga", "_ga_*", "_gid", "_gat", "_gat_*", "_gcl_*", "__utm*", "_fbp", "_fbc", "_hj*", "_clck",
-    "_clsk", "_uetsid", "_uetvid", "ai_user", "ai_session", "ajs_*", "mp_*_mixpanel",
-    "ph_*_posthog", "_pk_*", "__hssc", "__hssrc", "__hstc", "hubspotutk", "_dd_s", "__stripe_mid",
-    "__stripe_sid", "OptanonConsent",
+const MORE_OTHERS_COOKIES: &[&str] = &[
+    "acaAffinity", "GAESA", "route", "srv_id", "SRVNAME", "ROUTEID", "NSC_*", "heroku-session-affinity",
+    "_dd_s_*", "_dd_r", "dtCookie", "dtPC", "rxvt", "AMP_*", "amp_*", "_px", "_pxde", "bm_s", "bm_so",
+    "reese84", "KP_UIDz*",
 ];
+
+/// What a session's cookie is called, beside the words for a caller.
+static SESSION: Words = Words::new(|| words("sess sid- -id- cookies remember"));
 
 /// `name` is in lower case.
-pub(super) fn is_credential(name: &str, headers: &HeaderMap) -> bool {
+pub(super) fn of_header(name: &str, headers: &HeaderMap) -> Kind {
     // Nearly every request has these, so they are spared the search.
     match name {
-        "authorization" => return true,
+        "authorization" => return Kind::Caller,
         "accept" | "accept-encoding" | "content-length" | "content-type" | "idempotency-key"
-        | "user-agent" => return false,
+        | "user-agent" => return Kind::Passing,
+        // Cloud Run's own token. It is issued afresh, but may be all that tells two services apart.
+        "x-serverless-authorization" => return Kind::InDoubt,
         _ => {}
     }
-    let joined = joined(name);
-    if !has(&WHO, &joined) {
-        return false;
-    }
-    let is_time = |word| matches!(word, "time" | "date" | "expires" | "expiry");
-    let is_of_one_request = name.starts_with("sec-")
-        || has(&EACH_REQUEST, &joined)
-        || has(&CSRF, &joined)
-        || joined.ends_with("time")
-        || name.split(['-', '_']).any(is_time);
-    !(is_of_one_request
-        || is_beside_stable_id(name, headers)
-        || is_beside_subject(&joined, headers))
-}
-
-pub(super) fn is_credential_cookie(name: &str, headers: &HeaderMap) -> bool {
-    !(is_among(OTHERS_COOKIES.iter().copied(), name)
+    let dashed = dashed(name);
+    if name.starts_with("sec-")
+        || has(&NEVER_WHO, &dashed)
         || has(&CSRF, name)
-        || is_beside_stable_id(name, headers))
+        || is_beside_stable_id(name, headers)
+    {
+        return Kind::Passing;
+    }
+    match after_one_try(&dashed) {
+        Some(rest) if rest != "-token-" && says_who(rest) => Kind::Caller,
+        Some(_) => Kind::Passing,
+        None if says_who(&dashed) => Kind::Caller,
+        None if is_among(OF_THE_WAY.iter().copied(), name) => Kind::Passing,
+        None => Kind::InDoubt,
+    }
 }
 
-fn joined(name: &str) -> CompactString {
-    name.split(['-', '_', '.']).collect()
+pub(super) fn of_cookie(name: &str, headers: &HeaderMap) -> Kind {
+    if !is_credential_cookie(name, headers) || is_among(MORE_OTHERS_COOKIES.iter().copied(), name) {
+        return Kind::Passing;
+    }
+    let dashed = dashed(name);
+    if says_who(&dashed) || has(&SESSION, &dashed) { Kind::Caller } else { Kind::InDoubt }
 }
 
-/// A pattern may have one `*`.
-fn is_among<'a>(patterns: impl Iterator<Item = &'a str>, name: &str) -> bool {
-    let mut likely = patterns.filter(|pattern| pattern.get(..2) == name.get(..2));
-    likely.any(|pattern| match pattern.split_once('*') {
-        Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
-        None => name == pattern,
-    })
+/// `x_user.id` as `-x-user-id-`.
+fn dashed(name: &str) -> CompactString {
+    let mut dashed = CompactString::const_new("-");
+    for word in name.split(['-', '_', '.']) {
+        dashed.push_str(word);
+        dashed.push('-');
+    }
+    dashed
 }
 
-fn is_beside_stable_id(name: &str, headers: &HeaderMap) -> bool {
-    let has_id = |id| headers.get(id).is_some_and(|value| !value.is_empty());
-    GATEWAYS.iter().any(|(id, fresh)| is_among(fresh.iter().copied(), name) && has_id(*id))
+fn says_who(dashed: &str) -> bool {
+    has(&WHO, &joined(dashed)) || has(&MORE_WHO, dashed)
 }
 
-/// A certificate's hash, serial number and dates rotate. They count only where nothing names it.
-fn is_beside_subject(name: &str, headers: &HeaderMap) -> bool {
-    let is_certificates = |name: &str| name.contains("clientcert") || name.contains("sslclient");
-    let is_subject = |name: &str| name.contains("subject") || name.ends_with("clientsdn");
-    let names_it =
-        |name: &str| is_subject(name) || name.ends_with("uri") || name == "xforwardedclientcert";
-    is_certificates(name)
-        && !names_it(name)
-        && headers.iter().any(|(other, value)| {
-            let other = joined(other.as_str());
-            is_certificates(&other) && is_subject(&other) && !value.is_empty()
-        })
+/// The words that follow the last one for one try, if there is such a word.
+fn after_one_try(dashed: &str) -> Option<&str> {
+    let end = ONE_TRY.as_ref()?.find_overlapping_iter(dashed).map(|it| it.end()).max()?;
+    let rest = dashed.get(end..)?;
+    // The dash that ends one word also begins the next.
+    if rest.starts_with('-') { Some(rest) } else { dashed.get(end - 1..) }
 }

@@ -5,7 +5,10 @@ use std::collections::HashSet;
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
-use idempotent_core::{__private::Desk, Lookup, Refusal};
+use idempotent_core::{
+    __private::{Desk, Settlement},
+    Lookup, Refusal,
+};
 
 use super::{
     failure::{Failure, cause_of},
@@ -120,7 +123,7 @@ pub(super) async fn release(visit: &Visit<'_>, form: &Form) -> Result<HttpRespon
     let release = async |mark: &(String, Lookup)| {
         let released = async {
             let before = look_at(visit, form, mark).await?;
-            Ok(match Desk(&acting).settle(&mark.1, None).await? {
+            Ok(match Desk(&acting).settle(&mark.1, Settlement::Release).await? {
                 Some(_) => Chosen { problem: None, ..before },
                 None => Chosen {
                     problem: Some(what_changed(visit, &before.place, &mark.0).await?),

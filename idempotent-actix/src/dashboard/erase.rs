@@ -38,6 +38,8 @@ struct Erase<'a> {
     /// What the report left.
     rows: Vec<Row>,
     readings: Vec<(Value, Erasure)>,
+    /// Why their counts may be short.
+    failure: Option<Refusal>,
     form: Form,
 }
 
@@ -68,13 +70,15 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
         );
     }
     let callers = callers::readings(&query.caller);
+    let mut failure = None;
     if !callers.is_empty() {
-        let previews = visit.desk().preview(&callers).await?;
-        readings = Vec::from_iter(callers.into_iter().zip(previews));
+        let preview = visit.desk().preview(&callers).await?;
+        readings = Vec::from_iter(callers.into_iter().zip(preview.erasures));
+        failure = preview.failure;
     }
     let mut form = Form::new(visit, Action::Erase, query).await;
     form.once = Key::random().as_str().to_owned();
-    Ok(html(StatusCode::OK, &Erase { visit, query, report, rows, readings, form }))
+    Ok(html(StatusCode::OK, &Erase { visit, query, report, rows, readings, failure, form }))
 }
 
 pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse, Failure> {
@@ -84,21 +88,26 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
         .filter(|it| !it.is_empty())
         .unwrap_or(Key::random().as_str().into());
     // A store that has been set to evict must still be erased.
-    let engine = visit.engine().clone().allow_eviction();
+    let engine = visit.desk().allowing_eviction();
     let job = Job::new(OPERATION, &done).fingerprint(&caller).wait(Duration::from_secs(600));
     let acting = visit.acting(&form.why);
     let erase = async |attempt: Attempt| {
-        let erasure = acting.erase(&caller).await.map_err(|refusal| (0, refusal));
-        let report = erasure.and_then(|Erasure { erased, left, failure, .. }| match failure {
-            Some(refusal) if refusal.retry_after().is_some() || erased == 0 => {
-                Err((erased, refusal))
-            }
-            _ => {
+        match acting.erase(&caller).await {
+            Ok(Erasure { erased, left, .. }) => {
                 let left = left.iter().map(|it| it.name().to_owned()).collect();
-                Ok(Report { erased, left, failure: failure.as_ref().map(cause_of) })
+                Ok(Report { erased, left, failure: None })
             }
-        });
-        report.inspect_err(|_| attempt.overrule(Disposition::Free))
+            // Sending it again would not get further.
+            Err(refusal)
+                if let (Some(erased @ 1..), None) = (refusal.erased(), refusal.retry_after()) =>
+            {
+                Ok(Report { erased, left: Vec::new(), failure: Some(cause_of(&refusal)) })
+            }
+            Err(refusal) => {
+                attempt.overrule(Disposition::Free);
+                Err((refusal.erased().unwrap_or(0), refusal))
+            }
+        }
     };
     let stopped = |erased, refusal: Refusal| {
         let how_far = format!(

@@ -11,6 +11,7 @@ mod form;
 mod history;
 mod list;
 mod page;
+mod posted;
 mod record;
 mod row;
 mod search;
@@ -28,7 +29,7 @@ use actix_web::{
 
 use self::{
     failure::Failure,
-    form::{Action, Form},
+    form::Action,
     page::{Query, View, Visit},
 };
 use crate::idempotency::Idempotency;
@@ -130,11 +131,11 @@ async fn get(visit: &Visit<'_>) -> Result<HttpResponse, Failure> {
 
 /// Whatever fails, the page gives back what was typed.
 async fn post(visit: &Visit<'_>, payload: web::Payload) -> Result<HttpResponse, Failure> {
-    let form = Form::read(visit, payload).await?;
+    let form = posted::read_form(visit, payload).await?;
     let taken = async {
         let advice = "Nothing was changed. Sign in from another tab, then send this form again.";
         visit.staff.ok_or_else(|| Failure::not_staff(advice))?;
-        form.check_origin(visit).await?;
+        posted::check_origin(&form, visit).await?;
         match form.action {
             Action::Resolve | Action::Release => settle::take(visit, &form).await,
             Action::Review => bulk::review(visit, &form).await,

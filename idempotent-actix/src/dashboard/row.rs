@@ -55,6 +55,7 @@ impl Row {
             caller: entry.caller().map(Value::to_string).unwrap_or_default(),
             note: entry.note().map(shown).unwrap_or_default(),
             state: match (entry.is_held(), entry.is_task(), entry.state()) {
+                (true, _, KeyState::Running) => "Overdue",
                 (true, true, KeyState::Waiting) => "Stranded",
                 (true, true, _) => "Parked",
                 (true, false, _) => "Held",
@@ -130,11 +131,15 @@ impl Row {
     }
 
     pub fn can_resolve(&self) -> bool {
-        self.entry.as_ref().is_some_and(|it| it.state() != KeyState::Running)
+        self.entry.as_ref().is_some_and(|it| it.state() != KeyState::Running || it.is_overdue())
     }
 
     pub fn can_release(&self) -> bool {
-        self.entry.as_ref().is_some_and(|it| it.state() == KeyState::Unknown)
+        self.entry.as_ref().is_some_and(|it| it.state() == KeyState::Unknown || it.is_overdue())
+    }
+
+    pub fn failed_steps(&self) -> &[String] {
+        self.entry.as_ref().map_or(&[], Unfinished::failed_steps)
     }
 }
 

@@ -5,7 +5,10 @@ use actix_web::{
     http::{StatusCode, header},
 };
 use askama::Template;
-use idempotent_core::{__private::Desk, Lookup, Refusal, RefusalCode};
+use idempotent_core::{
+    __private::{Desk, Settlement},
+    Lookup, Refusal, RefusalCode,
+};
 use serde::de::IgnoredAny;
 
 use super::{
@@ -85,18 +88,21 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
         Failure::new(StatusCode::BAD_REQUEST, "That response will not do", advice)
             .after("Nothing was changed.")
     };
-    let mut result = None;
+    let mut settlement = match form.failed_steps {
+        true => Settlement::ReleaseWithFailedSteps,
+        false => Settlement::Release,
+    };
     if form.action == Action::Resolve {
         let stored = visit
             .dashboard
             .idempotency
             .to_stored(response(form).map_err(|it| unfit(it.into()))?)
             .await;
-        result = Some(stored.map_err(|it| unfit(cause_of(&it.inner)))?);
+        settlement = Settlement::Resolve(stored.map_err(|it| unfit(cause_of(&it.inner)))?);
     }
-    // Only a key leads from an older release's record to its business record.
-    let lookup = if place.key.is_empty() { shown } else { place.lookup().fenced_by(&shown) };
-    match Desk(&visit.acting(&form.why)).settle(&lookup, result).await {
+    // Only a key leads to the business record of a record that does not name it.
+    let lookup = if place.key.is_empty() { shown } else { Desk::as_listed(place.lookup(), &shown) };
+    match Desk(&visit.acting(&form.why)).settle(&lookup, settlement).await {
         Ok(Some(done)) => Ok(Query { view: View::Record, done, ..place }.redirect()),
         Ok(None) => Err(changed(visit, &place, &form.outcome).await),
         Err(misfit)

@@ -11,6 +11,8 @@ use actix_web::{
 use idempotent_core::RefusalCode;
 use serde_json::json;
 
+use crate::detach::is_inside_running_work;
+
 /// A decision not to run a handler, or not to report it as done.
 ///
 /// As a `ResponseError` it is an RFC 9457 `application/problem+json` response. Its `Display` and
@@ -18,6 +20,8 @@ use serde_json::json;
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub(crate) inner: idempotent_core::Refusal,
+    /// Whether it refuses a call that running work made, and not the client's own request.
+    is_for_service: bool,
     /// What the service's hook made of it, where actix renders it without the request.
     rendered: Option<Arc<Rendered>>,
 }
@@ -64,6 +68,11 @@ impl Refusal {
         self.inner.original_location()
     }
 
+    /// For an erasure that failed on its way, how many records it had erased.
+    pub fn erased(&self) -> Option<u64> {
+        self.inner.erased()
+    }
+
     pub(crate) fn rendered_as(mut self, response: HttpResponse) -> Self {
         let (head, body) = response.into_parts();
         let headers = head.headers().clone().into_iter().collect();
@@ -75,6 +84,15 @@ impl Refusal {
     /// Whether a handler that passes it on was cut short. A failed step is part of its work.
     pub(crate) fn interrupts(&self) -> bool {
         self.code() != RefusalCode::StepFailed
+    }
+
+    /// What a client is told in its place, if it would blame the client for a key that the service
+    /// chose. The client would be told to use a new key, and so have the work done again.
+    pub(crate) fn for_client(&self) -> Option<Self> {
+        let fix = "the handler gave a task or a job a key that has another input: make the key with \
+                   `derived_key`, or keep what changes between attempts out of the input";
+        (self.is_for_service && self.code() == RefusalCode::RequestMismatch)
+            .then(|| idempotent_core::Refusal::not_configured(fix).into())
     }
 
     pub(crate) fn is_rendered(&self) -> bool {
@@ -95,7 +113,7 @@ impl Refusal {
 impl From<idempotent_core::Refusal> for Refusal {
     #[cold]
     fn from(refusal: idempotent_core::Refusal) -> Self {
-        Self { inner: refusal, rendered: None }
+        Self { inner: refusal, is_for_service: is_inside_running_work(), rendered: None }
     }
 }
 
@@ -113,10 +131,16 @@ impl Error for Refusal {
 
 impl ResponseError for Refusal {
     fn status_code(&self) -> StatusCode {
-        StatusCode::from_u16(self.code().status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+        let code = self.for_client().map_or(self.code(), |it| it.code());
+        StatusCode::from_u16(code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
 
     fn error_response(&self) -> HttpResponse {
+        if let Some(refusal) = self.for_client() {
+            // The handler's own error type may be what renders it, and then nothing else logs it.
+            tracing::error!(cause = refusal.source().map(ToString::to_string), "not-configured");
+            return refusal.error_response();
+        }
         if let Some((status, headers, body)) = self.rendered.as_deref().cloned() {
             let mut response = HttpResponse::build(status);
             headers.into_iter().for_each(|header| _ = response.append_header(header));

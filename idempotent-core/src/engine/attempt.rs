@@ -7,26 +7,36 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
-    lease::{Lease, Phase},
-    results,
-    steps::{self, Stage},
+    lease::{Lease, LeaseState, Phase},
+    steps::{self, Role, Stage},
 };
-use crate::{Disposition, Refusal, RefusalCode, telemetry::if_wanted};
+use crate::{Disposition, Refusal, RefusalCode, record::results, telemetry::if_wanted};
 
 /// One run of the work for a key. Clones refer to the same attempt.
 #[derive(Clone)]
-pub struct Attempt(pub(super) Arc<Lease>);
+pub struct Attempt(pub(crate) Arc<Lease>);
+
+tokio::task_local! {
+    /// Set while a step's work is polled.
+    static IN_A_STEP: ();
+}
 
 /// A step under way. However it is left, its attempt learns of it.
 struct Visit<'a> {
     lease: &'a Lease,
     name: &'a str,
     stage: Stage,
+    /// A step inside another is a part of that one, and no branch beside it.
+    is_nested: bool,
 }
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        self.lease.progress.lock().steps.leave(self.name, self.stage);
+        let LeaseState { steps, draft, .. } = &mut *self.lease.live.lock();
+        steps.leave(self.name, self.stage);
+        if self.stage == Stage::Failed && draft.task.is_some() && !self.is_nested {
+            steps.keep_late_failure(self.name, &mut draft.steps);
+        }
     }
 }
 
@@ -39,13 +49,13 @@ impl Attempt {
 
     /// Which attempt this is, from 1. A key that was freed without steps starts again at 1.
     pub fn number(&self) -> u32 {
-        self.0.progress.lock().standing.number
+        self.0.live.lock().draft.number
     }
 
     /// Whether an earlier attempt died or failed with an unknown outcome, so that some of the
     /// work may already be done.
     pub fn follows_unknown(&self) -> bool {
-        self.0.progress.lock().standing.follows_unknown
+        self.0.live.lock().draft.follows_unknown
     }
 
     /// A UUID to give a provider as its idempotency key.
@@ -57,19 +67,20 @@ impl Attempt {
         let derived = match self.0.identity.as_ref().map(|it| it.authority()) {
             Some(target) => target.id.derive(label, &self.0.checks().unwrap_or(target.checks)),
             None => {
-                let seed = *self.0.progress.lock().seed.get_or_insert_with(Uuid::new_v4);
+                let seed = *self.0.live.lock().seed.get_or_insert_with(Uuid::new_v4);
                 let hash = blake3::hash(&[seed.as_bytes(), label.as_bytes()].concat());
                 let bytes = std::array::from_fn(|index| hash.as_bytes()[index]);
                 uuid::Builder::from_random_bytes(bytes).into_uuid()
             }
         };
+        self.0.live.lock().derived.insert(derived);
         derived.to_string()
     }
 
     /// Decides what this attempt's result does to the key, whatever the options say. It takes
     /// effect when the work ends, so a crash or a panic still counts as an unknown outcome.
     pub fn overrule(&self, disposition: Disposition) {
-        self.0.progress.lock().overruled = Some(disposition);
+        self.0.live.lock().overruled = Some(disposition);
     }
 
     /// Runs `work` and saves its result, unless an earlier attempt did: then returns that result
@@ -77,8 +88,9 @@ impl Attempt {
     ///
     /// A step that fails runs again in the next attempt, unless the work went on to another step,
     /// such as a refund. Then it gives `step-failed` in every later attempt, so that the work takes
-    /// the same branch. One that is dropped in flight counts as failed, and makes the outcome
-    /// unknown unless the work succeeds.
+    /// the same branch. In a task, that goes for any step that was begun after it, also beside it.
+    /// One that is dropped in flight counts as failed, and makes the outcome unknown unless the work
+    /// succeeds.
     ///
     /// A crash between the work and its save runs the step again, so give a provider a
     /// [`derived_key`](Self::derived_key). An attempt has at most 64 steps, with names of at most
@@ -97,17 +109,48 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
         E: From<Refusal>,
     {
-        let (mut visit, saved) = self.enter(name)?;
+        self.step_as(Role::Branch, name, work).await
+    }
+
+    /// As [`step`](Self::step), for one whose failure changes nothing in what the work does next,
+    /// such as one mail of several. If it fails, the next attempt runs it again.
+    ///
+    /// # Errors
+    /// As `step`.
+    pub async fn independent_step<T, E>(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Refusal>,
+    {
+        self.step_as(Role::Independent, name, work).await
+    }
+
+    async fn step_as<T, E>(
+        &self,
+        role: Role,
+        name: &str,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Refusal>,
+    {
+        let (mut visit, saved) = self.enter(name, role)?;
         let value = match saved {
             Some(json) => results::read(&json)?,
             None => {
-                if self.0.progress.lock().steps.has_unsaved_failure {
+                if self.0.live.lock().steps.has_unsaved_failure {
                     self.0.confirm("step").await?;
-                    self.0.progress.lock().steps.has_unsaved_failure = false;
+                    self.0.live.lock().steps.has_unsaved_failure = false;
                 }
                 self.0.make_sure("step").await?;
                 visit.stage = Stage::Running;
                 let work = work.instrument(if_wanted(|| tracing::info_span!("step", step = name)));
+                let work = IN_A_STEP.scope((), work);
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
                 self.keep_result(name, &value)?;
@@ -123,34 +166,47 @@ impl Attempt {
     }
 
     /// No work ran under it, so it does not count.
-    pub(super) fn uncount(&self) {
-        let number = &mut self.0.progress.lock().standing.number;
+    pub(crate) fn uncount(&self) {
+        let number = &mut self.0.live.lock().draft.number;
         *number = number.saturating_sub(1).max(1);
     }
 
-    fn enter<'a>(&'a self, name: &'a str) -> Result<(Visit<'a>, Option<bytes::Bytes>), Refusal> {
-        let progress = &mut *self.0.progress.lock();
-        if progress.phase != Phase::Running {
+    fn enter<'a>(
+        &'a self,
+        name: &'a str,
+        role: Role,
+    ) -> Result<(Visit<'a>, Option<bytes::Bytes>), Refusal> {
+        let live = &mut *self.0.live.lock();
+        if live.phase != Phase::Running {
             return Err(Refusal::new(RefusalCode::InProgress));
         }
         // A saved step would outlive the rollback of the writes that it follows.
-        #[cfg(feature = "postgres")]
         if self.0.transaction.has_begun() {
             return Err(Refusal::not_configured("run every step before the transaction begins"));
         }
-        let (stage, saved) = progress.steps.enter(name, &mut progress.standing.steps)?;
-        Ok((Visit { lease: &self.0, name, stage }, saved))
+        let (stage, saved) = live.steps.enter(name, role, &mut live.draft.steps)?;
+        let is_nested = IN_A_STEP.try_with(|()| ()).is_ok();
+        if stage == Stage::Starting && !is_nested {
+            name.clone_into(&mut live.steps.last_begun);
+        }
+        Ok((Visit { lease: &self.0, name, stage, is_nested }, saved))
     }
 
     fn keep_result<T>(&self, name: &str, value: &T) -> Result<(), Refusal>
     where
         T: Serialize + DeserializeOwned,
     {
-        let json = results::write_readable(value);
-        let mut progress = self.0.progress.lock();
-        let kept = json.and_then(|json| steps::add(&mut progress.standing.steps, name, json));
+        let json = results::write_readable(value, steps::MAX_RESULTS_BYTES);
+        let json = json.map_err(|unfit| unfit.or_too_large(steps::TOO_LARGE));
+        let LeaseState { draft, overruled, .. } = &mut *self.0.live.lock();
+        let kept = json.and_then(|json| steps::add(&mut draft.steps, name, json));
         // The step ran and can never be saved, so every retry would run it again.
-        kept.inspect_err(|_| progress.overruled = Some(Disposition::Hold))
+        kept.inspect_err(|_| *overruled = Some(Disposition::Hold))?;
+        self.0.watch.note_progress();
+        if let Some(task) = &mut draft.task {
+            (task.earlier_attempts, task.deaths) = (draft.number.saturating_sub(1), 0);
+        }
+        Ok(())
     }
 }
 

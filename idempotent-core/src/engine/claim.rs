@@ -1,29 +1,25 @@
 //! A claim on one record, from when it is sent until work runs under it.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use super::{
-    Engine,
+    Core,
+    backlog::Chore,
     decide::{self, Bid, Doubt},
-    keeper::Chore,
-    write::Write,
 };
 use crate::{
     policy::Policy,
-    record::{Response, State},
+    record::{Record, Response, Revision, State, new_token},
+    records::{Extras, index::entry_for, moving::duty, write::Write},
     request::{Identity, Target},
-    store::{Action, Purpose, Record, Revision, StoreError, Stored},
+    store::{
+        Action, Purpose, StoreError, Stored,
+        index::{Filing, due_in},
+    },
 };
-
-/// Each `RandomState` has keys of its own, without a system call. The time keeps apart copies of
-/// one process that were restored from a snapshot.
-pub(super) fn new_token(now: SystemTime) -> u64 {
-    RandomState::new().hash_one(now)
-}
 
 impl Bid {
     pub fn now(holds: bool) -> Self {
@@ -33,22 +29,31 @@ impl Bid {
     }
 }
 
+pub(crate) enum Race {
+    Won,
+    /// Another write came first. With what is there now.
+    Lost(Option<Stored>),
+}
+
 /// If it is dropped where it may have landed, the keeper takes it back.
-pub(super) struct Claim<'a> {
-    engine: &'a Engine,
+pub(crate) struct Claim<'a> {
+    core: &'a Core,
     target: &'a Target,
     pub record: Arc<Record>,
     keep: Duration,
     /// What it replaces.
     previous: Option<Stored>,
-    /// For a new task, `previous` was never written, and is only what an undo leaves.
-    pub is_first: bool,
+    /// For a submit, `previous` was never written, and is only what an undo leaves.
+    pub purpose: Purpose,
     may_have_landed: bool,
+    /// Enters it in the index. `None` if it needs no entry, or may well be given back.
+    filing: Option<Filing>,
+    pub is_filed: bool,
 }
 
 impl<'a> Claim<'a> {
     pub fn new(
-        engine: &'a Engine,
+        core: &'a Core,
         (identity, target): (&Identity, &'a Target),
         policy: &Policy,
         holds: bool,
@@ -57,34 +62,49 @@ impl<'a> Claim<'a> {
         let bid = Bid::now(holds);
         let record = Arc::new(decide::claim(identity, target, policy, bid, previous.as_ref()));
         let keep = decide::keep(&record, target, policy);
-        let is_first = previous.is_none();
-        Self { engine, target, record, keep, previous, is_first, may_have_landed: false }
+        let is_first_and_alone = previous.is_none() && identity.business.is_none();
+        let entry = entry_for(&target.id, &record).filter(|_| is_first_and_alone);
+        let filing = entry.map(|entry| Filing::Put(entry, due_in(policy.lease)));
+        let (purpose, may_have_landed, is_filed) = (Purpose::Claim, false, false);
+        Self { core, target, record, keep, previous, purpose, may_have_landed, filing, is_filed }
     }
 
-    /// Writes it where there is no record, or over the previous one. If another write came first,
-    /// gives what is there now in its place.
-    pub async fn write(&mut self) -> Result<Result<(), Option<Stored>>, StoreError> {
-        let (records, id) = (&self.engine.records, &self.target.id);
-        let replaced =
-            self.previous.as_ref().filter(|_| !self.is_first).map(|it| it.record.revision);
+    /// Writes it where there is no record, or over the previous one.
+    pub async fn write(&mut self) -> Result<Race, StoreError> {
+        let written = self.send().await?;
+        if matches!(written, Race::Won) {
+            // It may have been held up on its way, and a move have closed the store meanwhile.
+            duty::check(&self.core.records).await?;
+        }
+        Ok(written)
+    }
+
+    async fn send(&mut self) -> Result<Race, StoreError> {
+        let (records, id) = (&self.core.records, &self.target.id);
+        let replaced = self
+            .previous
+            .as_ref()
+            .filter(|_| !self.purpose.is_submit())
+            .map(|it| it.record.revision);
         let action = match replaced {
             None => Action::Insert(&self.record, self.keep),
             Some(replaced) => Action::Replace(replaced, &self.record, self.keep),
         };
-        let purpose = if self.record.task.is_some() { Purpose::Accept } else { Purpose::Claim };
         self.may_have_landed = true;
-        let reply = records.call(id, action, purpose, None).await;
+        let extras = Extras { written: None, filing: self.filing.as_ref() };
+        let reply = records.call_with(id, action, self.purpose, extras).await;
         let reply = reply.inspect_err(|error| self.may_have_landed = error.may_have_landed)?;
+        self.is_filed = reply.is_filed;
         let found = match (replaced, reply.found) {
-            (None, None) => return Ok(Ok(())),
-            (Some(_), _) if reply.changed => return Ok(Ok(())),
+            (None, None) => return Ok(Race::Won),
+            (Some(_), _) if reply.changed => return Ok(Race::Won),
             (None, found) => found,
             (Some(_), _) => records.get(id).await?,
         };
         // A store may repeat a call, and then finds what the first one wrote.
         self.may_have_landed =
             found.as_ref().is_some_and(|it| it.record.revision == self.record.revision);
-        Ok(if self.may_have_landed { Ok(()) } else { Err(found) })
+        Ok(if self.may_have_landed { Race::Won } else { Race::Lost(found) })
     }
 
     pub fn doubt(&self) -> Doubt {
@@ -100,7 +120,7 @@ impl<'a> Claim<'a> {
     /// Takes it back before its request is answered.
     pub async fn give_back(self) {
         let previous = self.previous.clone();
-        Box::pin(self.end(previous.map(|it| (*it.record, it.expires_in)))).await;
+        Box::pin(self.end(previous.map(|it| (Record::clone(&it.record), it.expires_in())))).await;
     }
 
     /// Stores the response that the business record already has.
@@ -113,18 +133,26 @@ impl<'a> Claim<'a> {
 
     async fn end(mut self, new: Option<(Record, Duration)>) {
         let write = self.write_over(self.record.revision, new);
-        self.may_have_landed = write.send(&self.engine.records, Purpose::Undo).await.is_err();
+        self.may_have_landed = write.send(&self.core.records, Purpose::Undo).await.is_err();
     }
 
     fn write_over(&self, expected: Revision, new: Option<(Record, Duration)>) -> Write {
-        Write { id: self.target.id.clone(), expected, new, written: None }
+        Write {
+            id: self.target.id.clone(),
+            expected,
+            new,
+            written: None,
+            ticket: None,
+            spent_entry: None,
+        }
     }
 
     fn undo(&mut self) -> Chore {
-        let Some(Stored { record: mut old, expires_in }) = self.previous.take() else {
+        let Some(previous) = self.previous.take() else {
             let vacant = decide::vacant(self.target, self.record.revision.token);
             return Chore::Vacate(self.target.id.clone(), vacant.into());
         };
+        let (expires_in, mut old) = (previous.expires_in(), previous.record);
         // A takeover that is still on its way would make a released key look abandoned. Moving
         // the old record on by one write keeps it out, as a vacant record keeps out an insert.
         let fence = (old.state == State::Released).then(|| {
@@ -140,7 +168,7 @@ impl<'a> Claim<'a> {
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         if self.may_have_landed {
-            self.engine.keeper.retry(&self.engine.records, self.undo());
+            self.core.backlog.retry(&self.core.records, self.undo());
         }
     }
 }

@@ -2,22 +2,29 @@
 //!
 //! It calls the store and the work, and asks `decide` what each answer means.
 
-use tokio::time::{Instant, timeout};
+use std::pin::pin;
+
+use futures::future::{Either, select};
+use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-pub use super::decide::Ending;
 use super::{
-    Engine,
+    Core,
     attempt::Attempt,
-    claim::Claim,
-    decide::{self, Doubt, Fate, Start, Verdict},
-    lease::{Claims, Tenure},
-    write::MAX_RACES,
+    claim::{Claim, Race},
+    current,
+    decide::{self, Doubt, Ending, Fate, Start, Verdict, task::Cause},
+    guard::LeaseGuard,
+    lease::ClaimedRecords,
+    transaction,
+    waiting::{Until, Waited},
+    watch::Cut,
 };
 use crate::{
-    Refusal, RefusalCode,
+    Disposition, Refusal, RefusalCode,
     policy::Policy,
     record::{Response, State},
+    records::{MAX_RACES, moving::duty},
     request::{Identity, Target},
     store::{Action, Purpose, RecordId, StoreError, Stored},
     telemetry::{self, Trace},
@@ -71,11 +78,12 @@ enum Taken<'a, C> {
     Finished(Response),
     /// Another attempt runs under this record.
     Busy(&'a RecordId),
+    Refused(RefusalCode),
 }
 
 /// One request on its way.
-pub(super) struct Driver<'a, W> {
-    engine: &'a Engine,
+pub(crate) struct Driver<'a, W> {
+    core: &'a Core,
     policy: &'a Policy,
     work: &'a mut W,
     /// Makes a drain wait for this request. `None` while it waits, and once a drain has begun.
@@ -85,8 +93,8 @@ pub(super) struct Driver<'a, W> {
 }
 
 impl<'a, W: Work> Driver<'a, W> {
-    pub fn new(engine: &'a Engine, policy: &'a Policy, work: &'a mut W) -> Self {
-        Self { engine, policy, work, admission: None, has_met_record: false }
+    pub fn new(core: &'a Core, policy: &'a Policy, work: &'a mut W) -> Self {
+        Self { core, policy, work, admission: None, has_met_record: false }
     }
 
     /// `identity` is `None` for a request that has no key and needs none.
@@ -97,7 +105,7 @@ impl<'a, W: Work> Driver<'a, W> {
     ) -> Result<Answer, Refusal> {
         self.policy.validate()?;
         let Some(identity) = identity else {
-            self.admission = self.engine.keeper.admit(self.policy);
+            self.admission = self.core.keeper.admit(self.policy);
             return self.run_unprotected(None, "no-key").await;
         };
         trace.0.record("operation", identity.key.id.operation());
@@ -106,6 +114,7 @@ impl<'a, W: Work> Driver<'a, W> {
             let (claims, start) = match self.claim_or_wait(identity).await {
                 Ok(Taken::Claimed(claimed)) => claimed,
                 Ok(Taken::Finished(response)) => return Ok(Answer::Replayed(response)),
+                Ok(Taken::Refused(code)) => return Err(Refusal::new(code)),
                 Ok(Taken::Busy(_)) => return Err(Refusal::new(RefusalCode::InProgress)),
                 Err(error) if self.may_run_despite(&error) => {
                     tracing::warn!(
@@ -117,12 +126,12 @@ impl<'a, W: Work> Driver<'a, W> {
                 Err(error) => return Err(error.into()),
             };
             // From here on the keeper renews the lease.
-            let tenure = Tenure::start(self.engine, self.policy, Some(identity), Some(claims));
-            if tenure.lease.claimed().any(|(_, claim)| claim.hold) {
-                Box::pin(tenure.lease.enter()).await?;
+            let guard = LeaseGuard::start(self.core, self.policy, Some(identity), Some(claims));
+            if guard.lease.claimed().any(|(_, claim)| claim.hold) {
+                Box::pin(guard.enter(self.core)).await?;
             }
-            let Err(refusal) = tenure.lease.make_sure("start").await else {
-                return self.run(tenure, start).await;
+            let Err(refusal) = guard.lease.make_sure("start").await else {
+                return self.run(guard, start).await;
             };
             // If another request has taken the key over, this one is now its duplicate.
             if refusal.code() != RefusalCode::InProgress {
@@ -136,15 +145,18 @@ impl<'a, W: Work> Driver<'a, W> {
     async fn claim_or_wait(
         &mut self,
         identity: &'a Identity,
-    ) -> Result<Taken<'a, (Claims, Start)>, StoreError> {
+    ) -> Result<Taken<'a, (ClaimedRecords, Start)>, StoreError> {
         let (mut seen, mut seat, mut deadline) = (None, None, None);
         loop {
             let taken = self.claim(identity, seen).await?;
             let Taken::Busy(id) = taken else { return Ok(taken) };
             self.admission = None;
             let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.policy.wait);
-            let seat = self.engine.rooms.join(id, &mut seat);
-            seen = seat.wait(&self.engine.records, deadline).await?.map(|found| (id, found));
+            let seat = self.core.rooms.join(id, &mut seat);
+            match seat.wait(&self.core.records, deadline, Until::NotLive).await? {
+                Waited::Met(found) => seen = found.map(|found| (id, found)),
+                Waited::TooLong => return Ok(Taken::Busy(id)),
+            }
         }
     }
 
@@ -153,8 +165,8 @@ impl<'a, W: Work> Driver<'a, W> {
         &mut self,
         identity: &'a Identity,
         mut seen: Option<(&RecordId, Stored)>,
-    ) -> Result<Taken<'a, (Claims, Start)>, StoreError> {
-        self.admission = self.engine.keeper.admit(self.policy);
+    ) -> Result<Taken<'a, (ClaimedRecords, Start)>, StoreError> {
+        self.admission = self.core.keeper.admit(self.policy);
         let mut seen =
             |target: &Target| seen.take_if(|it| it.0.hash() == target.id.hash()).map(|it| it.1);
         let (since, target) = (Instant::now(), &identity.key);
@@ -162,6 +174,7 @@ impl<'a, W: Work> Driver<'a, W> {
             Taken::Claimed(claim) => claim,
             Taken::Finished(response) => return Ok(Taken::Finished(response)),
             Taken::Busy(id) => return Ok(Taken::Busy(id)),
+            Taken::Refused(code) => return Ok(Taken::Refused(code)),
         };
         let mut business = None;
         if let Some(target) = identity.business.as_deref() {
@@ -175,8 +188,12 @@ impl<'a, W: Work> Driver<'a, W> {
                     key.give_back().await;
                     return Ok(Taken::Busy(id));
                 }
+                Ok(Taken::Refused(code)) => {
+                    key.give_back().await;
+                    return Ok(Taken::Refused(code));
+                }
                 // The keeper takes the key back, without a second wait for a failing store.
-                Err(error) if error.is_outage => return Err(error),
+                Err(error) if error.is_outage() => return Err(error),
                 Err(error) => {
                     key.give_back().await;
                     return Err(error);
@@ -190,10 +207,12 @@ impl<'a, W: Work> Driver<'a, W> {
             for claim in business.into_iter().chain([key]) {
                 claim.give_back().await;
             }
-            return Err(refuse(RefusalCode::OutcomeUnknown));
+            return Ok(Taken::Refused(RefusalCode::OutcomeUnknown));
         }
+        // A claim with a business key is never filed, so the key speaks for both.
+        let are_filed = key.is_filed;
         let (key, business) = (key.into_record(), business.map(Claim::into_record));
-        Ok(Taken::Claimed((Claims { since, key, business, is_in_doubt }, start)))
+        Ok(Taken::Claimed((ClaimedRecords { since, key, business, is_in_doubt, are_filed }, start)))
     }
 
     /// Claims one record, if what is there allows it.
@@ -203,7 +222,7 @@ impl<'a, W: Work> Driver<'a, W> {
         holds: bool,
         mut seen: Option<Stored>,
     ) -> Result<Taken<'a, Claim<'a>>, StoreError> {
-        let (engine, policy, id) = (self.engine, self.policy, &target.id);
+        let (core, policy, id) = (self.core, self.policy, &target.id);
         for _ in 0..=MAX_RACES {
             if let Some(found) = seen.take() {
                 self.has_met_record = true;
@@ -215,64 +234,74 @@ impl<'a, W: Work> Driver<'a, W> {
                     }
                     Verdict::Replay | Verdict::Wait => return Ok(Taken::Busy(id)),
                     Verdict::Refuse(RefusalCode::OutcomeUnknown) => {
-                        return Err(Box::pin(self.refuse_held(id, &found)).await);
+                        // It may have no entry yet, as when an older release wrote it.
+                        let _ = Box::pin(core.records.file(id, &found)).await;
+                        return Ok(Taken::Refused(RefusalCode::OutcomeUnknown));
                     }
-                    Verdict::Refuse(code) => return Err(refuse(code)),
+                    Verdict::Refuse(code) => return Ok(Taken::Refused(code)),
                     Verdict::MarkHeld => {
-                        Box::pin(self.mark_held((identity, target), found)).await?;
+                        if Box::pin(self.mark_held((identity, target), found)).await? {
+                            return Ok(Taken::Refused(RefusalCode::OutcomeUnknown));
+                        }
                     }
                     Verdict::TakeOver => seen = Some(found),
                 }
             }
-            if let Err(no_room) = self.check_room() {
+            let has_room = match self.check_room() {
+                Ok(()) => match duty::check(&core.records).await {
+                    Err(error) if error.is_outage() => return Err(error),
+                    allowed => allowed,
+                },
+                no_room => no_room,
+            };
+            if let Err(no_room) = has_room {
                 if seen.is_some() {
                     return Err(no_room);
                 }
                 // A finished key still replays.
-                seen = Some(engine.records.get(id).await?.ok_or(no_room)?);
+                seen = Some(core.records.get(id).await?.ok_or(no_room)?);
                 continue;
             }
-            let mut claim = Claim::new(engine, (identity, target), policy, holds, seen);
+            let mut claim = Claim::new(core, (identity, target), policy, holds, seen);
             match claim.write().await? {
-                Ok(()) => return Ok(Taken::Claimed(claim)),
-                Err(found) => seen = found,
+                Race::Won => return Ok(Taken::Claimed(claim)),
+                Race::Lost(found) => seen = found,
             }
         }
         // Others won every race.
         Ok(Taken::Busy(id))
     }
 
-    /// Holds an abandoned record and refuses, unless another write to it comes first.
+    /// Holds an abandoned record. Returns false if another write to it comes first.
     async fn mark_held(
         &self,
         (identity, target): (&Identity, &Target),
         found: Stored,
-    ) -> Result<(), StoreError> {
+    ) -> Result<bool, StoreError> {
+        let (records, id) = (&self.core.records, &target.id);
         let held = decide::held(identity, target, self.policy, *found.record);
         let (mark, keep) = (Action::Replace(held.revision, &held, held.retention), held.retention);
-        if self.engine.records.call(&target.id, mark, Purpose::Other, None).await?.changed {
-            return Err(self.refuse_held(&target.id, &Stored::new(held, keep)).await);
+        let is_marked = records.call(id, mark, Purpose::Other, None).await?.changed;
+        if is_marked {
+            let _ = records.file(id, &Stored::new(held, keep)).await;
         }
-        Ok(())
-    }
-
-    /// The record may have no entry yet, as when the previous release wrote it.
-    async fn refuse_held(&self, id: &RecordId, held: &Stored) -> StoreError {
-        let _ = self.engine.records.file(id, held).await;
-        refuse(RefusalCode::OutcomeUnknown)
+        Ok(is_marked)
     }
 
     /// New work is refused during a drain, and while saves are behind.
     fn check_room(&self) -> Result<(), StoreError> {
         match self.admission {
-            Some(_) => self.engine.keeper.check_room(),
+            Some(_) => self.core.check_room(),
             None => Err(StoreError::refusing(Refusal::draining())),
         }
     }
 
     fn may_run_despite(&self, error: &StoreError) -> bool {
         let is_in_use = self.has_met_record || error.is_in_use;
-        self.policy.run_on_store_error && error.is_outage && !is_in_use && self.admission.is_some()
+        self.policy.run_on_store_error
+            && error.is_outage()
+            && !is_in_use
+            && self.admission.is_some()
     }
 
     async fn run_unprotected(
@@ -281,24 +310,30 @@ impl<'a, W: Work> Driver<'a, W> {
         reason: &'static str,
     ) -> Result<Answer, Refusal> {
         telemetry::count("idempotent_unprotected_runs_total", "reason", reason);
-        let tenure = Tenure::start(self.engine, self.policy, identity, None);
-        self.run(tenure, Start::Run).await.map(|_| Answer::Unprotected)
+        let guard = LeaseGuard::start(self.core, self.policy, identity, None);
+        self.run(guard, Start::Run).await.map(|_| Answer::Unprotected)
     }
 
-    /// Runs the work, and records how it ended. If this future is dropped, the tenure makes the
+    /// Runs the work, and records how it ended. If this future is dropped, the guard makes the
     /// outcome unknown.
-    pub async fn run(mut self, mut tenure: Tenure, start: Start) -> Result<Answer, Refusal> {
-        tenure.has_begun = true;
-        let attempt = Attempt(tenure.lease.clone());
-        let worked = match self.policy.max_run {
-            Some(limit) => timeout(limit, self.attempt(&attempt, start)).await,
-            None => Ok(self.attempt(&attempt, start).await),
+    pub async fn run(mut self, mut guard: LeaseGuard, start: Start) -> Result<Answer, Refusal> {
+        guard.has_begun = true;
+        let attempt = Attempt(guard.lease.clone());
+        let may_be_cut = self.policy.max_run.is_some() || attempt.0.may_be_overdue();
+        let worked = {
+            let work = pin!(current::within(attempt.0.clone(), self.attempt(&attempt, start)));
+            if may_be_cut {
+                match select(work, Box::pin(attempt.0.cut())).await {
+                    Either::Left((worked, _)) => Ok(worked),
+                    Either::Right((cut, _)) => Err(cut),
+                }
+            } else {
+                Ok(work.await)
+            }
         };
-        let Ok(worked) = worked else {
-            count_run(&attempt, Ending::Vanished);
-            attempt.0.note_error("it ran past `max_run`, and was cancelled");
-            tenure.finish(attempt.0.fate(Ending::Vanished), None).await;
-            return Err(Refusal::timed_out());
+        let worked = match worked {
+            Ok(worked) => worked,
+            Err(cut) => return Err(Box::pin(cancel(guard, cut)).await),
         };
         let (ending, answer) = match worked? {
             (Finding::NotDone, ending) => {
@@ -308,7 +343,7 @@ impl<'a, W: Work> Driver<'a, W> {
             (Finding::Done, ending) => (ending, Answer::Recovered),
             (Finding::Unknown, _) => {
                 attempt.uncount();
-                tenure.finish(Fate::Hold, None).await;
+                guard.finish(Fate::Hold, None).await;
                 return Err(Refusal::new(RefusalCode::OutcomeUnknown));
             }
         };
@@ -317,11 +352,10 @@ impl<'a, W: Work> Driver<'a, W> {
         if fate == Fate::Store && attempt.0.is_protected() {
             telemetry::measure_record(result.insert(self.work.result().await).size());
         }
-        #[cfg(feature = "postgres")]
-        if attempt.0.commits(ending) {
-            return Box::pin(tenure.commit(fate, result)).await.map(|()| answer);
+        if transaction::commits(&attempt.0, ending) {
+            return Box::pin(transaction::commit(guard, fate, result)).await.map(|()| answer);
         }
-        tenure.finish(fate, result).await;
+        guard.finish(fate, result).await;
         Ok(answer)
     }
 
@@ -342,6 +376,27 @@ impl<'a, W: Work> Driver<'a, W> {
     }
 }
 
+/// Records that the work was dropped, and gives what its client is told.
+async fn cancel(guard: LeaseGuard, cut: Cut) -> Refusal {
+    let attempt = Attempt(guard.lease.clone());
+    // One that hangs must stay before a person, however often its servers are replaced.
+    let is_overdue = attempt.0.watch.time_left(attempt.0.policy.overdue_after).is_zero();
+    let cause = match cut {
+        Cut::RanOut => "it ran past `max_run`, and was cancelled",
+        Cut::Ended => Cause::EndedByAPerson.as_str(),
+        Cut::HandedBack if is_overdue => "it was overdue when its server stopped",
+        Cut::HandedBack => "its server was stopping, and handed it back",
+    };
+    match cut {
+        Cut::HandedBack if is_overdue => attempt.overrule(Disposition::Hold),
+        Cut::HandedBack => attempt.0.hand_back(),
+        Cut::RanOut | Cut::Ended => count_run(&attempt, Ending::Vanished),
+    }
+    attempt.0.note_error(cause);
+    guard.finish(attempt.0.fate(Ending::Vanished), None).await;
+    Refusal::caused(RefusalCode::TimedOut, anyhow::Error::msg(cause))
+}
+
 fn count_run(attempt: &Attempt, ending: Ending) {
     let result = match ending {
         Ending::NeverRan => return,
@@ -353,8 +408,4 @@ fn count_run(attempt: &Attempt, ending: Ending) {
         attempt.0.identity.as_ref().map_or("no key", |it| it.key.id.operation()),
         result,
     );
-}
-
-fn refuse(code: RefusalCode) -> StoreError {
-    StoreError::refusing(Refusal::new(code))
 }

@@ -2,24 +2,26 @@
 
 use std::{fmt, time::Duration};
 
+use compact_str::CompactString;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     attempt::Attempt,
     decide::Ending,
     driver::{Answer, Finding, Work},
-    lookup::Lookup,
-    results,
+    transaction,
 };
 use crate::{
     OnUnknown, Refusal, RefusalCode,
     policy::Policy,
-    record::Response,
+    record::{Response, results},
+    records::lookup::key_of,
     request::{
         Identity, Request,
         fingerprint::Fingerprint,
+        key::Key,
         note::Note,
-        value::{self, Digest},
+        value::{self, Caller, Digest},
     },
 };
 
@@ -27,30 +29,32 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct Job {
-    pub(super) lookup: Lookup,
+    operation: CompactString,
+    key: Result<Key, Refusal>,
+    caller: Result<Caller, Refusal>,
     fingerprint: Result<Fingerprint, Refusal>,
     business_key: Result<Option<Digest>, Refusal>,
     note: Option<Note>,
-    pub(super) policy: Policy,
-    pub(super) reserves_connection: bool,
+    pub(crate) policy: Policy,
 }
 
 impl Job {
     /// The work of `operation` for `key`, such as a message id of at most 255 bytes.
     pub fn new(operation: impl Into<String>, key: impl Serialize) -> Self {
         Self {
-            lookup: Lookup::new(operation, key),
+            operation: operation.into().into(),
+            key: key_of(key),
+            caller: Ok(Caller::default()),
             fingerprint: Fingerprint::of_value(&()),
             business_key: Ok(None),
             note: None,
             policy: Policy::DEFAULT,
-            reserves_connection: false,
         }
     }
 
     /// Whose key it is. Default: shared by all callers.
     pub fn caller(mut self, caller: impl Serialize) -> Self {
-        self.lookup = self.lookup.caller(caller);
+        self.caller = Caller::from_value(&caller);
         self
     }
 
@@ -98,6 +102,13 @@ impl Job {
         self
     }
 
+    /// Work that holds comes before a person once it has saved no step for this long. It goes on
+    /// running until they end it. Default: 10 minutes.
+    pub fn overdue_after(mut self, time: Duration) -> Self {
+        self.policy.overdue_after = time;
+        self
+    }
+
     /// How long a held key waits to be settled, and at least the TTL. After that a repeat runs.
     /// Default: no limit.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
@@ -121,18 +132,18 @@ impl Job {
     /// a connection, so that a busy pool leaves its key free.
     #[cfg(feature = "postgres")]
     pub fn with_transaction(mut self) -> Self {
-        self.reserves_connection = true;
+        self.policy.reserves_connection = true;
         self
     }
 
     #[doc(hidden)]
     pub fn operation(&self) -> &str {
-        &self.lookup.operation
+        &self.operation
     }
 
-    pub(super) fn identify(&self, prefix: &str) -> Result<Identity, Refusal> {
-        let Self { lookup, fingerprint, business_key, note, .. } = self.clone();
-        let request = Request::new(lookup.operation, lookup.caller?, lookup.key?, fingerprint?);
+    pub(crate) fn identify(&self, prefix: &str) -> Result<Identity, Refusal> {
+        let Self { operation, key, caller, fingerprint, business_key, note, .. } = self.clone();
+        let request = Request::new(operation, caller?, key?, fingerprint?);
         let request = Request { business_key: business_key?, note, ..request };
         Ok(request.identify(prefix))
     }
@@ -140,7 +151,7 @@ impl Job {
 
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("operation", &self.lookup.operation).finish_non_exhaustive()
+        f.debug_struct("Job").field("operation", &self.operation).finish_non_exhaustive()
     }
 }
 
@@ -187,17 +198,15 @@ impl<T, E> Outcome<T, E> {
 }
 
 /// A job's closure, as work for the driver.
-pub(super) struct Closure<W, T, E> {
+pub(crate) struct Closure<W, T, E> {
     work: Option<W>,
-    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
-    reserves_connection: bool,
     outcome: Outcome<T, E>,
 }
 
 impl<W, T: Serialize + DeserializeOwned, E> Closure<W, T, E> {
-    pub fn new(job: &Job, work: W) -> Self {
+    pub fn new(work: W) -> Self {
         let outcome = Outcome::Refused(Refusal::new(RefusalCode::InProgress));
-        Self { work: Some(work), reserves_connection: job.reserves_connection, outcome }
+        Self { work: Some(work), outcome }
     }
 
     pub fn outcome(self, answer: Answer) -> Outcome<T, E> {
@@ -222,9 +231,8 @@ where
     }
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
-        #[cfg(feature = "postgres")]
-        if self.reserves_connection
-            && let Err(refusal) = Box::pin(attempt.reserve_connection()).await
+        if attempt.0.policy.reserves_connection
+            && let Err(refusal) = Box::pin(transaction::reserve(&attempt.0)).await
         {
             self.outcome = Outcome::Refused(refusal);
             return Ending::NeverRan;
@@ -241,6 +249,9 @@ where
 
     async fn result(&mut self) -> Response {
         let Outcome::Ran(value) = &self.outcome else { return Response::unavailable(200) };
-        results::of_work(value)
+        results::of_work(value).unwrap_or_else(|refusal| {
+            tracing::error!(?refusal, "the work is done, but its result cannot be stored");
+            Response::unavailable(200)
+        })
     }
 }

@@ -1,44 +1,52 @@
-//! All that must outlive a blocked worker: renewals, and writes that are retried.
+//! Runs what must outlive a blocked worker, and knows when each lease is first renewed.
 //!
-//! It runs on a thread of its own. Work that ends before its first renewal only enters the
-//! timetable and leaves it again, which wakes nobody.
-
-mod chore;
+//! It has a thread of its own. Work that ends before its first renewal only enters the timetable
+//! and leaves it again, which wakes nobody.
 
 use std::{
     collections::BTreeMap,
     sync::{Arc, Weak},
 };
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
     time::{Instant, sleep_until},
 };
-use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
 
-use self::chore::Backlog;
-pub(super) use self::chore::Chore;
-use super::lease::Lease;
-use crate::{policy::Policy, store::StoreError};
+use crate::{policy::Policy, runtime, store::StoreError};
 
 /// All clones of an engine share one.
 #[derive(Default)]
-pub(super) struct Keeper {
+pub(crate) struct Keeper {
     /// In the place of the keeper's thread, for tests in virtual time.
     runtime: Option<Handle>,
     /// Counts the attempts and the chores that a drain waits for.
     pub busy: TaskTracker,
+    /// Set once a drain has given up. The tasks that it then hands back are counted.
+    pub gave_up: CancellationToken,
+    pub to_hand_back: TaskTracker,
     timetable: Mutex<Timetable>,
-    backlog: Backlog,
+}
+
+/// A lease, as the keeper knows it.
+#[async_trait]
+pub(crate) trait Renewed: Send + Sync {
+    /// Gives the time of the next renewal, or `None` once the lease is over.
+    async fn renew_in_turn(self: Arc<Self>) -> Option<Instant>;
 }
 
 /// When a lease is first renewed, and a number that no other has.
-pub(super) type Due = (Instant, u64);
+pub(crate) type Due = (Instant, u64);
 
 #[derive(Default)]
 struct Timetable {
-    leases: BTreeMap<Due, Weak<Lease>>,
+    leases: BTreeMap<Due, Weak<dyn Renewed>>,
     entered: u64,
     /// When the keeper looks at it next.
     alarm: Option<Instant>,
@@ -55,14 +63,15 @@ impl Keeper {
         Some(self.busy.token()).filter(|_| policy.is_admitted || !self.busy.is_closed())
     }
 
-    /// Fails if the keeper could not look after more work.
-    pub fn check_room(&self) -> Result<(), StoreError> {
-        self.runtime()?;
-        self.backlog.check_room()
+    pub fn runtime(&self) -> Result<&Handle, StoreError> {
+        match &self.runtime {
+            Some(runtime) => Ok(runtime),
+            None => Ok(runtime::keeper()?),
+        }
     }
 
-    fn runtime(&self) -> Result<&Handle, StoreError> {
-        self.runtime.as_ref().map_or_else(|| crate::thread::runtime(), Ok)
+    pub fn are_all_threads_blocked(&self) -> Result<bool, StoreError> {
+        Ok(self.runtime.is_none() && runtime::for_tasks()?.are_all_blocked())
     }
 
     /// No key is claimed without a runtime, so there is one.
@@ -70,24 +79,41 @@ impl Keeper {
         let _ = self.runtime().map(|runtime| runtime.spawn(task));
     }
 
-    /// Runs a future that need not be `Send` on one of the threads for tasks, never on the keeper's.
-    pub fn spawn_work<F: Future<Output = ()> + 'static>(
-        &self,
-        work: impl FnOnce() -> F + Send + 'static,
-    ) {
-        match self.runtime {
-            Some(_) => drop(tokio::task::spawn_local(work())),
-            None => drop(crate::thread::for_tasks().spawn_pinned(work)),
+    /// For what leads up to a task's attempt. It reads inputs, and so stays off the keeper's thread.
+    pub fn spawn_beside_tasks(&self, task: impl Future<Output = ()> + Send + 'static) {
+        match &self.runtime {
+            Some(runtime) => drop(runtime.spawn(task)),
+            None => drop(runtime::for_tasks().map(|threads| threads.io.spawn(task))),
+        }
+    }
+
+    /// Runs a future that need not be `Send` on a thread for tasks. Gives `value` back if none is free.
+    pub async fn begin_task<T, F>(&self, value: T, work: fn(T) -> F) -> Result<(), T>
+    where
+        T: Send + 'static,
+        F: Future<Output = ()> + 'static,
+    {
+        if self.runtime.is_some() {
+            tokio::task::spawn_local(work(value));
+            return Ok(());
+        }
+        match runtime::for_tasks() {
+            Ok(threads) => threads.begin(value, work).await,
+            Err(_) => Err(value),
         }
     }
 
     /// Makes a lease, and renews it from `first` on, until it ends.
-    pub fn enter(self: &Arc<Self>, first: Instant, lease: impl FnOnce(Due) -> Lease) -> Arc<Lease> {
+    pub fn enter<L: Renewed + 'static>(
+        self: &Arc<Self>,
+        first: Instant,
+        lease: impl FnOnce(Due) -> L,
+    ) -> Arc<L> {
         let mut timetable = self.timetable.lock();
         timetable.entered += 1;
         let due = (first, timetable.entered);
         let lease = Arc::new(lease(due));
-        timetable.leases.insert(due, Arc::downgrade(&lease));
+        timetable.leases.insert(due, Arc::<L>::downgrade(&lease));
         self.set_alarm(&mut timetable, first);
         lease
     }
@@ -122,19 +148,11 @@ impl Keeper {
     }
 }
 
-/// Renews after each third of the lease, until the attempt's last write has landed.
-async fn renew(kept: Weak<Lease>) {
-    while let Some(lease) = kept.upgrade() {
-        let (sent, length) = (Instant::now(), lease.policy.lease);
-        let next = match lease.renew("renew").await {
-            Ok(true) => sent + length / 3,
-            Ok(false) => return,
-            Err(error) => {
-                tracing::warn!(error = error.to_string(), "could not renew a lease");
-                Instant::now() + length / 20
-            }
-        };
-        drop(lease);
+/// It holds the lease only while it renews, so that one that has ended is freed at once.
+async fn renew(kept: Weak<dyn Renewed>) {
+    while let Some(lease) = kept.upgrade()
+        && let Some(next) = lease.renew_in_turn().await
+    {
         sleep_until(next).await;
     }
 }

@@ -1,54 +1,73 @@
 //! An attempt's lease on its records, which its worker and the keeper share.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
+use uuid::Uuid;
 
 use super::{
-    Engine,
-    decide::{self, Ending, Fate, Standing, Trail},
-    keeper::{Chore, Due, Keeper},
-    records::Records,
+    Core,
+    decide::{self, Draft, Ending, Fate, Trail},
+    keeper::{Due, Keeper},
+    slot::Slot,
     steps::Steps,
-    write::{MAX_RACES, Write},
+    watch::{Cut, Watch},
 };
 use crate::{
     Disposition, Refusal, RefusalCode,
     policy::Policy,
-    record::{Response, State},
-    request::{Identity, Target, id::Checks},
-    store::{Purpose, Record, RecordId, Revision, StoreError},
+    record::{Record, Revision, State},
+    records::{
+        MAX_RACES, Records,
+        index::entry_for,
+        owners::Here,
+        write::{Saved, Write},
+    },
+    request::{
+        Identity, Target,
+        id::{Checks, CredentialsMarks, Hash},
+    },
+    store::{Purpose, RecordId, StoreError, Stored},
     telemetry,
 };
 
+const PAUSE_IN_AN_OUTAGE: Duration = Duration::from_millis(250);
+
 /// The claims that an attempt runs under, as they were written.
-pub(super) struct Claims {
+pub(crate) struct ClaimedRecords {
     /// When the first was sent, which is no later than when the lease began.
     pub since: Instant,
     pub key: Arc<Record>,
     pub business: Option<Arc<Record>>,
     /// Whether one replaced an attempt that may have done the work.
     pub is_in_doubt: bool,
+    /// Whether the store entered them in the index as it wrote them.
+    pub are_filed: bool,
 }
 
-pub(super) struct Lease {
+pub(crate) struct Lease {
     pub records: Arc<Records>,
     pub keeper: Arc<Keeper>,
     pub policy: Policy,
     /// `None` if the request has no key.
     pub identity: Option<Identity>,
     /// With its place in the keeper's timetable. `None` if the work runs unprotected.
-    claims: Option<(Claims, Due)>,
-    pub progress: Mutex<Progress>,
-    #[cfg(feature = "postgres")]
-    pub transaction: super::commit::Slot,
+    claims: Option<(ClaimedRecords, Due)>,
+    pub live: Mutex<LeaseState>,
+    pub watch: Watch,
+    pub transaction: Slot,
 }
 
+/// All that changes while the work runs.
 #[derive(Default)]
-pub(super) struct Progress {
+pub(crate) struct LeaseState {
     pub phase: Phase,
-    pub standing: Standing,
+    pub draft: Draft,
     pub steps: Steps,
     /// Whether the work ended so that it waits for a person.
     is_held: bool,
@@ -56,11 +75,19 @@ pub(super) struct Progress {
     /// When the last renewal that landed was sent.
     renewed: Option<Instant>,
     /// What derived keys rest on, where there is no key.
-    pub seed: Option<uuid::Uuid>,
+    pub seed: Option<Uuid>,
+    /// The keys that the work has derived, and the first input that it submitted under each.
+    pub derived: BTreeSet<Uuid>,
+    pub submitted: BTreeMap<Hash, Checks>,
+    /// Whether it gave two inputs one derived key. The next attempt may skip the first in a saved
+    /// step, and the second would then be dropped in silence.
+    pub has_label_clash: bool,
+    /// Keeps this process from taking its own work over.
+    here: Vec<Here>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     #[default]
     Running,
     /// The work has ended, and the write that says so has not landed.
@@ -71,34 +98,39 @@ pub(super) enum Phase {
 
 impl Lease {
     #[inline]
-    fn new(
-        engine: &Engine,
+    pub fn new(
+        core: &Core,
         policy: &Policy,
         identity: Option<Identity>,
-        claims: Option<(Claims, Due)>,
+        claims: Option<(ClaimedRecords, Due)>,
     ) -> Self {
-        let mut standing = Standing { number: 1, ..Standing::default() };
-        if let Some((Claims { key, business, .. }, _)) = &claims {
+        let mut draft = Draft { number: 1, ..Draft::default() };
+        if let Some((ClaimedRecords { key, business, .. }, _)) = &claims {
             let authority = business.as_ref().unwrap_or(key);
-            (standing.number, standing.steps) = (authority.attempt, authority.steps.clone());
-            standing.task.clone_from(&authority.task);
-            standing.hold = authority.hold || key.hold;
-            standing.follows_unknown = authority.follows_unknown || key.follows_unknown;
+            (draft.number, draft.steps) = (authority.attempt, authority.steps.clone());
+            draft.task.clone_from(&authority.task);
+            draft.hold = authority.hold || key.hold;
+            draft.follows_unknown = authority.follows_unknown || key.follows_unknown;
         }
+        let start = claims.as_ref().map_or_else(Instant::now, |(claims, _)| claims.since);
         Self {
-            records: engine.records.clone(),
-            keeper: engine.keeper.clone(),
+            watch: Watch::new(start),
+            records: core.records.clone(),
+            keeper: core.keeper.clone(),
             policy: *policy,
             identity,
             claims,
-            progress: Mutex::new(Progress { standing, ..Progress::default() }),
-            #[cfg(feature = "postgres")]
-            transaction: Default::default(),
+            live: Mutex::new(LeaseState { draft, ..LeaseState::default() }),
+            transaction: Slot::default(),
         }
     }
 
     pub fn is_protected(&self) -> bool {
         self.claims.is_some()
+    }
+
+    pub fn is_filed(&self) -> bool {
+        self.claims.as_ref().is_some_and(|(claims, _)| claims.are_filed)
     }
 
     fn authority(&self) -> Option<&Record> {
@@ -108,6 +140,20 @@ impl Lease {
     /// What derived keys rest on.
     pub fn checks(&self) -> Option<Checks> {
         self.authority()?.checks
+    }
+
+    /// The marks of the request's credentials.
+    pub fn credentials(&self) -> CredentialsMarks {
+        self.authority().map(|it| it.marks.credentials).unwrap_or_default()
+    }
+
+    pub fn is_task(&self) -> bool {
+        self.authority().is_some_and(|claim| claim.task.is_some())
+    }
+
+    /// Whether it comes before a person if it makes no progress.
+    pub fn may_be_overdue(&self) -> bool {
+        self.authority().is_some_and(|claim| claim.hold || claim.task.is_some())
     }
 
     pub fn retention(&self) -> Duration {
@@ -123,31 +169,82 @@ impl Lease {
         })
     }
 
-    /// Keeps a task's latest error, for the person who may have to look at it.
+    /// From now until its last write has landed, this process counts its records as live.
+    pub fn note_here(&self) {
+        let LeaseState { phase, here, .. } = &mut *self.live.lock();
+        if here.is_empty() && *phase != Phase::Over {
+            here.extend(self.claimed().map(|(id, _)| self.records.owners.enter(id.hash())));
+        }
+    }
+
+    /// Keeps a task's latest error, for the person who may have to look at it. If that is an earlier
+    /// attempt's failed step, every later attempt would end the same way, so the task is parked.
     pub fn note_error(&self, error: &str) {
-        self.progress.lock().standing.task.iter_mut().for_each(|task| task.note_error(error));
+        let LeaseState { draft, steps, overruled, .. } = &mut *self.live.lock();
+        let Some(task) = &mut draft.task else { return };
+        if let Some(step) = steps.refused.first()
+            && error.contains(RefusalCode::StepFailed.as_str())
+        {
+            *overruled = Some(Disposition::Hold);
+            let first = if task.step_error.is_empty() { "not known" } else { &task.step_error };
+            return task.note_error(&format!(
+                "the step `{step}` failed, and does not run again because the work went on to \
+                 others. The first error: {first}"
+            ));
+        }
+        task.note_error(error);
+        if task.step_error.is_empty() && draft.steps.iter().any(|step| step.has_failed()) {
+            task.step_error.clone_from(&task.error);
+        }
+    }
+
+    /// Returns once the work must be cancelled.
+    pub async fn cut(&self) -> Cut {
+        let drain = (self.is_task() && !self.policy.holds()).then_some(&self.keeper.gave_up);
+        let after_loss = self.is_task().then_some(self.policy.overdue_after);
+        self.watch.cut(self.policy.max_run, after_loss, drain).await
+    }
+
+    /// A deploy is no fault of the task's, so its attempts begin again, and it is due at once.
+    pub fn hand_back(&self) {
+        let Draft { task, number, .. } = &mut self.live.lock().draft;
+        if let Some(task) = task {
+            task.earlier_attempts = *number;
+        }
+    }
+
+    /// Its record is another's, which is no alarm if a person has ended it.
+    pub fn note_loss(&self, id: &RecordId, at: &'static str) {
+        self.watch.note_loss();
+        if !self.watch.is_ended() {
+            tracing::error!(record = ?id, at, "lost the lease: another attempt may have run");
+            telemetry::count("idempotent_lost_leases_total", "at", at);
+        }
     }
 
     pub fn fate(&self, ending: Ending) -> Fate {
-        let progress = self.progress.lock();
+        let live = self.live.lock();
         let keeps_doubt =
             ending == Ending::NeverRan && self.claims.as_ref().is_some_and(|it| it.0.is_in_doubt);
-        let trail = if keeps_doubt { Trail::InDoubt } else { progress.steps.trail() };
-        decide::on_ending(ending, progress.overruled, trail, &self.policy)
+        let trail = if keeps_doubt { Trail::InDoubt } else { live.steps.trail() };
+        match decide::on_ending(ending, live.overruled, trail, &self.policy) {
+            Fate::Unknown if live.has_label_clash && trail != Trail::Empty => Fate::Hold,
+            fate => fate,
+        }
     }
 
     pub fn is_parked(&self) -> bool {
-        self.progress.lock().is_held
+        self.live.lock().is_held
     }
 
-    fn is_running(&self) -> bool {
-        self.progress.lock().phase == Phase::Running
+    pub fn is_running(&self) -> bool {
+        self.live.lock().phase == Phase::Running
     }
 
     /// Whether at least half of the lease is known to be left.
     pub fn is_fresh(&self) -> bool {
         let Some((claims, _)) = &self.claims else { return true };
-        let Progress { phase, renewed, .. } = *self.progress.lock();
+        let LeaseState { phase, renewed, .. } = *self.live.lock();
         phase != Phase::Over && renewed.unwrap_or(claims.since).elapsed() < self.policy.lease / 2
     }
 
@@ -164,19 +261,28 @@ impl Lease {
         Err(StoreError::unavailable("the store answers too slowly for so short a lease").into())
     }
 
-    /// A renewal that the work may go on after.
+    /// A renewal that the work may go on after. A task has no client to answer, so it waits for a
+    /// store that is away, and loses no attempt to it.
     pub async fn confirm(&self, at: &'static str) -> Result<(), Refusal> {
-        let stands = self.renew(at).await? && self.is_running();
-        stands.then_some(()).ok_or_else(|| Refusal::new(RefusalCode::InProgress))
+        loop {
+            match self.renew(at).await {
+                Ok(true) if self.is_running() => return Ok(()),
+                Ok(_) => return Err(Refusal::new(RefusalCode::InProgress)),
+                Err(error) if self.is_task() && error.code() == RefusalCode::StoreUnavailable => {
+                    sleep(PAUSE_IN_AN_OUTAGE).await;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     /// Renews the lease, and saves the steps so far. Returns false once the lease is over.
     pub async fn renew(&self, at: &'static str) -> Result<bool, StoreError> {
         let (sent, phase, writes) = {
-            let Progress { phase, standing, .. } = &mut *self.progress.lock();
-            let expected = standing.sequence;
+            let LeaseState { phase, draft, .. } = &mut *self.live.lock();
+            let expected = draft.sequence;
             match phase {
-                Phase::Running => standing.sequence = expected.saturating_add(1),
+                Phase::Running => draft.sequence = expected.saturating_add(1),
                 // The next number is the save's, which must be able to follow.
                 Phase::Saving => {}
                 Phase::Over => return Ok(false),
@@ -184,18 +290,18 @@ impl Lease {
             (
                 Instant::now(),
                 *phase,
-                self.writes(standing, expected, standing.sequence, Some(State::Running)),
+                self.writes(draft, expected, draft.sequence, Some(State::Running)),
             )
         };
         let Some((authority, follower)) = writes.split_first() else { return Ok(true) };
-        if self.renew_authority(authority).await?
+        if self.transaction.renew(&self.records, authority).await?
             || (self.is_running() && authority.put_back(&self.records, Purpose::Renewal).await?)
         {
-            let renewed = &mut self.progress.lock().renewed;
+            let renewed = &mut self.live.lock().renewed;
             *renewed = Some(sent).max(*renewed);
         } else if phase == Phase::Running && self.is_running() {
-            self.progress.lock().phase = Phase::Over;
-            lost_lease(&authority.id, at);
+            self.live.lock().phase = Phase::Over;
+            self.note_loss(&authority.id, at);
             return Ok(false);
         }
         for write in follower {
@@ -206,22 +312,17 @@ impl Lease {
         Ok(true)
     }
 
-    #[cfg(not(feature = "postgres"))]
-    async fn renew_authority(&self, write: &Write) -> Result<bool, StoreError> {
-        write.send(&self.records, Purpose::Renewal).await
-    }
-
     /// Ends the work. Returns the writes that leave its records in `state`, or delete them.
     pub fn last_writes(&self, state: Option<State>) -> Vec<Write> {
-        let Progress { phase, standing, is_held, .. } = &mut *self.progress.lock();
-        (*phase, *is_held) = (Phase::Saving, standing.hold && state == Some(State::Unknown));
-        self.writes(standing, standing.sequence, standing.sequence.saturating_add(1), state)
+        let LeaseState { phase, draft, is_held, .. } = &mut *self.live.lock();
+        (*phase, *is_held) = (Phase::Saving, draft.hold && state == Some(State::Unknown));
+        self.writes(draft, draft.sequence, draft.sequence.saturating_add(1), state)
     }
 
     /// Authority first.
     fn writes(
         &self,
-        standing: &Standing,
+        draft: &Draft,
         expected: u32,
         sequence: u32,
         state: Option<State>,
@@ -232,7 +333,7 @@ impl Lease {
         let write = |target: &Target, claim: &Arc<Record>, state: Option<State>| {
             let new = state.map(|state| {
                 let mut record =
-                    decide::next(identity, target, &self.policy, (claim, standing), state);
+                    decide::next(identity, target, &self.policy, (claim, draft), state);
                 record.revision.sequence = sequence;
                 let keep = decide::keep(&record, target, &self.policy);
                 if record.task.is_some() {
@@ -240,12 +341,17 @@ impl Lease {
                 }
                 (record, keep)
             });
+            let needs_entry = new.as_ref().is_some_and(|it| entry_for(&target.id, &it.0).is_some());
+            let is_spent = claim.task.is_none() && !needs_entry;
+            let spent_entry = entry_for(&target.id, claim).filter(|_| is_spent);
             let written = (expected == 0).then(|| claim.clone());
             Write {
                 id: target.id.clone(),
                 expected: Revision { sequence: expected, ..claim.revision },
                 new,
                 written,
+                ticket: claim.task.as_ref().map(|task| task.ticket),
+                spent_entry,
             }
         };
         let business = identity.business.as_deref().zip(claims.business.as_ref());
@@ -255,100 +361,59 @@ impl Lease {
         vec![write(target, claim, state.clone()), write(&identity.key, &claims.key, state)]
     }
 
+    pub fn last_purpose(&self) -> Purpose {
+        if self.is_task() { Purpose::Finish } else { Purpose::Save }
+    }
+
     /// Makes the last writes in order, and ends the lease. Leaves those that have not landed.
     pub async fn save(&self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
-        let is_task = self.authority().is_some_and(|claim| claim.task.is_some());
-        let purpose = if is_task { Purpose::Finish } else { Purpose::Save };
+        let purpose = self.last_purpose();
         while let Some(write) = writes.first_mut() {
-            if write.save(&self.records, purpose).await? {
-                self.refile(write);
-                writes.remove(0);
-            } else {
-                lost_lease(&write.id, "save");
-                // The key's record must not be given a result that the business record refused.
-                writes.clear();
+            match write.save(&self.records, purpose).await? {
+                Saved::Alone => self.refile(&writes.remove(0)),
+                Saved::AndFiled => _ = writes.remove(0),
+                Saved::TakenOver => {
+                    self.live.lock().is_held = false;
+                    self.note_loss(&write.id, "save");
+                    // The key's record must not be given a result that the business record refused.
+                    writes.clear();
+                }
             }
         }
         self.end();
         Ok(())
     }
 
+    /// Follows a last write that has landed, in the background. If that fails, the next one to
+    /// read the entry does it.
+    pub fn refile(&self, Write { id, new, .. }: &Write) {
+        let claim = self.claimed().find(|it| it.0.hash() == id.hash());
+        let old = claim.and_then(|(id, claim)| entry_for(id, claim));
+        if old.is_none() && !new.as_ref().is_some_and(|(record, _)| record.hold) {
+            return;
+        }
+        let needs_entry = new.as_ref().filter(|(record, _)| entry_for(id, record).is_some());
+        let new = needs_entry.map(|(record, keep)| Stored::new(record.clone(), *keep));
+        let (records, id) = (Arc::clone(&self.records), id.clone());
+        tokio::spawn(async move {
+            match (old, &new) {
+                (Some(old), _) => records.refile(old, &id, new.as_ref()).await,
+                (None, Some(held)) => records.file(&id, held).await,
+                (None, None) => Ok(()),
+            }
+        });
+    }
+
     pub fn end(&self) {
-        self.progress.lock().phase = Phase::Over;
-        self.claims.as_ref().inspect(|(_, due)| self.keeper.forget(*due));
-    }
-}
-
-/// The worker's duty to end a lease. What it leaves undone goes to the keeper.
-pub(super) struct Tenure {
-    pub lease: Arc<Lease>,
-    /// Until then, dropping it takes the claims back.
-    pub has_begun: bool,
-    /// The last writes that have not landed. `None` until the work has ended.
-    pub unsaved: Option<Vec<Write>>,
-}
-
-impl Tenure {
-    pub fn start(
-        engine: &Engine,
-        policy: &Policy,
-        identity: Option<&Identity>,
-        claims: Option<Claims>,
-    ) -> Self {
-        let identity = identity.cloned();
-        let lease = match claims {
-            None => Arc::new(Lease::new(engine, policy, identity, None)),
-            Some(claims) => engine.keeper.enter(claims.since + policy.lease / 3, |due| {
-                Lease::new(engine, policy, identity, Some((claims, due)))
-            }),
-        };
-        Self { lease, has_begun: false, unsaved: None }
-    }
-
-    /// Records the fate, with the result if it is stored. If that fails, the keeper goes on.
-    pub async fn finish(mut self, fate: Fate, result: Option<Response>) {
-        self.unsaved = Some(self.close(fate, result));
-        self.save().await;
-    }
-
-    pub async fn save(&mut self) {
-        if let Some(writes) = &mut self.unsaved
-            && let Err(error) = self.lease.save(writes).await
         {
-            tracing::warn!(error = error.to_string(), "a write failed, and will be retried");
+            let mut live = self.live.lock();
+            live.phase = Phase::Over;
+            live.here.clear();
+        }
+        self.claims.as_ref().inspect(|(_, due)| self.keeper.forget(*due));
+        for notice in self.watch.notices() {
+            let records = self.records.clone();
+            self.keeper.spawn(async move { _ = notice.take_down(&records).await });
         }
     }
-
-    /// Rolls back what the work did not commit, and returns the writes that say how it ended.
-    fn close(&self, fate: Fate, result: Option<Response>) -> Vec<Write> {
-        #[cfg(feature = "postgres")]
-        self.lease.transaction.roll_back();
-        let state = {
-            let standing = &mut self.lease.progress.lock().standing;
-            standing.number -= u32::from(standing.task.is_some() && !self.has_begun);
-            decide::state_after(fate, result, standing, &self.lease.policy)
-        };
-        self.lease.last_writes(state)
-    }
-}
-
-impl Drop for Tenure {
-    fn drop(&mut self) {
-        let lease = &self.lease;
-        if !self.has_begun {
-            let writes = self.close(lease.fate(Ending::NeverRan), None);
-            lease.end();
-            return lease.keeper.retry(&lease.records, Chore::Undo(writes));
-        }
-        let writes =
-            self.unsaved.take().unwrap_or_else(|| self.close(lease.fate(Ending::Vanished), None));
-        if !writes.is_empty() {
-            lease.keeper.retry(&lease.records, Chore::Save(writes, lease.clone()));
-        }
-    }
-}
-
-pub(super) fn lost_lease(id: &RecordId, at: &'static str) {
-    tracing::error!(record = ?id, at, "lost the lease: another attempt may have run");
-    telemetry::count("idempotent_lost_leases_total", "at", at);
 }

@@ -7,10 +7,20 @@ use crate::{Refusal, RefusalCode, record::Step};
 
 const MAX_STEPS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
-const MAX_RESULTS_BYTES: usize = 256 << 10;
+pub(crate) const MAX_RESULTS_BYTES: usize = 256 << 10;
+pub(crate) const TOO_LARGE: &str = "step results exceed 256 KiB: return ids, not data";
+
+/// What the work may do because a step has failed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    /// It may take another branch, such as a refund. So the step must then fail in every attempt.
+    Branch,
+    /// It does the same either way, so the step may run again.
+    Independent,
+}
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     /// It is reached, and its work has not begun.
     Starting,
     Running,
@@ -23,8 +33,13 @@ pub(super) enum Stage {
 }
 
 #[derive(Default)]
-pub(super) struct Steps {
+pub(crate) struct Steps {
     reached: Vec<(String, Stage)>,
+    /// The last step whose work was begun, of those that are not inside another.
+    pub last_begun: String,
+    independent: Vec<String>,
+    /// The steps that gave an earlier attempt's failure.
+    pub refused: Vec<String>,
     /// The steps that were dropped in flight, and have not succeeded since.
     dropped: Vec<String>,
     /// Whether the last step that was called gave an earlier attempt's failure. That attempt went
@@ -39,9 +54,11 @@ impl Steps {
     pub fn enter(
         &mut self,
         name: &str,
+        role: Role,
         saved: &mut Vec<Step>,
     ) -> Result<(Stage, Option<Bytes>), Refusal> {
-        let earlier = saved.iter().find(|step| step.name == name);
+        let counts = |step: &&Step| role == Role::Branch || !step.has_failed();
+        let earlier = saved.iter().find(|step| step.name == name).filter(counts);
         let is_full = saved.len().max(self.reached.len()) >= MAX_STEPS;
         let stage = match (self.reached.iter().find(|(reached, _)| reached == name), earlier) {
             (Some((_, Stage::Unconfirmed)), _) => Stage::Saving,
@@ -51,7 +68,10 @@ impl Steps {
             }
             (None, Some(step)) if step.has_failed() => {
                 self.is_short_of_branch = true;
-                return Err(Refusal::new(RefusalCode::StepFailed));
+                self.refused.retain(|refused| refused != name);
+                self.refused.push(name.to_owned());
+                let cause = anyhow::anyhow!("the step `{name}` failed, and the work went on");
+                return Err(Refusal::caused(RefusalCode::StepFailed, cause));
             }
             (None, Some(_)) => Stage::Done,
             (None, None) if is_full || name.len() > MAX_NAME_BYTES => {
@@ -64,6 +84,9 @@ impl Steps {
         let result = earlier.filter(|step| !step.has_failed()).map(|step| step.json.clone());
         self.is_short_of_branch = false;
         self.set(name, Some(stage));
+        if role == Role::Independent && !self.independent.iter().any(|it| it == name) {
+            self.independent.push(name.to_owned());
+        }
         if stage == Stage::Starting {
             self.keep_failures(saved);
         }
@@ -72,11 +95,24 @@ impl Steps {
 
     /// The work takes another branch, so the steps that have failed must fail in every retry.
     fn keep_failures(&mut self, saved: &mut Vec<Step>) {
-        for (name, stage) in &self.reached {
-            if *stage == Stage::Failed && saved.iter().all(|step| step.name != *name) {
-                saved.push(Step { name: name.clone(), json: Bytes::new() });
-                self.has_unsaved_failure = true;
-            }
+        let failed = self.reached.iter().filter(|(_, stage)| *stage == Stage::Failed);
+        for name in Vec::from_iter(failed.map(|(name, _)| name.clone())) {
+            self.keep_failure(name, saved);
+        }
+    }
+
+    /// For a task's step that fails once a later one has begun. Had it failed a moment sooner, that
+    /// one would have kept its failure, and timing must not decide what the next attempt does.
+    pub fn keep_late_failure(&mut self, name: &str, saved: &mut Vec<Step>) {
+        if self.last_begun != name {
+            self.keep_failure(name.to_owned(), saved);
+        }
+    }
+
+    fn keep_failure(&mut self, name: String, saved: &mut Vec<Step>) {
+        if !self.independent.contains(&name) && saved.iter().all(|step| step.name != name) {
+            saved.push(Step { name, json: Bytes::new() });
+            self.has_unsaved_failure = true;
         }
     }
 
@@ -116,9 +152,9 @@ impl Steps {
     }
 }
 
-pub(super) fn add(saved: &mut Vec<Step>, name: &str, json: Vec<u8>) -> Result<(), Refusal> {
+pub(crate) fn add(saved: &mut Vec<Step>, name: &str, json: Vec<u8>) -> Result<(), Refusal> {
     if saved.iter().map(|step| step.json.len()).sum::<usize>() + json.len() > MAX_RESULTS_BYTES {
-        return Err(Refusal::not_configured("step results exceed 256 KiB: return ids, not data"));
+        return Err(Refusal::not_configured(TOO_LARGE));
     }
     saved.retain(|failed| failed.name != name);
     saved.push(Step { name: name.to_owned(), json: json.into() });

@@ -1,4 +1,4 @@
-//! Duplicates queue in one room a record, and only the first in line talks to the store.
+//! Those who wait for a record queue in one room, and only the first in line talks to the store.
 
 use std::{
     collections::HashMap,
@@ -12,35 +12,64 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::records::Records;
 use crate::{
-    Refusal, RefusalCode,
+    records::Records,
     request::id::Hash,
     store::{RecordId, StoreError, Stored},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
-type Room = tokio::sync::Mutex<Notice>;
+/// What a record is awaited for.
+#[derive(Clone, Copy)]
+pub(crate) enum Until {
+    /// A duplicate waits until nobody runs it.
+    NotLive,
+    /// A task's result may take many attempts.
+    Finished,
+}
+
+impl Until {
+    fn is_met_by(self, found: Option<&Stored>) -> bool {
+        match self {
+            Self::NotLive => !found.is_some_and(Stored::is_live),
+            Self::Finished => found.is_some_and(|it| it.record.response().is_some()),
+        }
+    }
+
+    fn longest_pause(self) -> Duration {
+        match self {
+            Self::NotLive => Duration::from_millis(50),
+            Self::Finished => Duration::from_millis(250),
+        }
+    }
+}
+
+pub(crate) enum Waited {
+    /// With the record as it then was.
+    Met(Option<Stored>),
+    TooLong,
+}
+
+type Room = tokio::sync::Mutex<LastPoll>;
 
 #[derive(Default)]
-pub(super) struct Rooms(Mutex<HashMap<Hash, Weak<Room>>>);
+pub(crate) struct Rooms(Mutex<HashMap<Hash, Weak<Room>>>);
 
 /// What the first in line leaves for the next.
-struct Notice {
-    /// The record, once nobody runs it any more.
+struct LastPoll {
+    /// The record, once the wait is over.
     settled: Option<Stored>,
     pause: Duration,
     next_poll: Instant,
 }
 
 /// A seat in a room's queue. The last to leave removes the room.
-pub(super) struct Seat<'a> {
+pub(crate) struct Seat<'a> {
     rooms: &'a Rooms,
     id: &'a RecordId,
     room: Option<Arc<Room>>,
-    turn: Option<OwnedMutexGuard<Notice>>,
+    turn: Option<OwnedMutexGuard<LastPoll>>,
 }
 
 impl Rooms {
@@ -57,8 +86,9 @@ impl Rooms {
     fn seat<'a>(&'a self, id: &'a RecordId) -> Seat<'a> {
         let mut rooms = self.0.lock();
         let room = rooms.get(&id.hash()).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let next_poll = Instant::now() + FIRST_PAUSE;
-            let room = Arc::new(Room::new(Notice { settled: None, pause: FIRST_PAUSE, next_poll }));
+            let next_poll = Instant::now();
+            let room =
+                Arc::new(Room::new(LastPoll { settled: None, pause: FIRST_PAUSE, next_poll }));
             rooms.insert(id.hash(), Arc::downgrade(&room));
             room
         });
@@ -67,41 +97,45 @@ impl Rooms {
 }
 
 impl Seat<'_> {
-    /// Waits until nobody runs the record, and returns it. The turn is kept until this seat is
+    /// Waits for the record, and returns it. The turn is kept until this seat is
     /// dropped, so that waiters try their claims one at a time.
     pub async fn wait(
         &mut self,
         records: &Records,
         deadline: Instant,
-    ) -> Result<Option<Stored>, StoreError> {
-        let in_progress = || StoreError::refusing(Refusal::new(RefusalCode::InProgress));
-        let notice = match self.turn.take() {
+        until: Until,
+    ) -> Result<Waited, StoreError> {
+        let last = match self.turn.take() {
             Some(turn) => self.turn.insert(turn),
             None => {
-                let room = self.room.clone().ok_or_else(in_progress)?;
-                let turn = timeout_at(deadline, room.lock_owned()).await;
-                let notice = self.turn.insert(turn.map_err(|_| in_progress())?);
-                if notice.settled.is_some() {
-                    return Ok(notice.settled.clone());
+                let Some(room) = self.room.clone() else { return Ok(Waited::TooLong) };
+                let Ok(turn) = timeout_at(deadline, room.lock_owned()).await else {
+                    return Ok(Waited::TooLong);
+                };
+                let last = self.turn.insert(turn);
+                if last.settled.is_some() && until.is_met_by(last.settled.as_ref()) {
+                    return Ok(Waited::Met(last.settled.clone()));
                 }
-                notice
+                last
             }
         };
-        notice.settled = None;
-        while notice.next_poll.max(Instant::now()) < deadline {
-            sleep_until(notice.next_poll).await;
-            let found = records.get(self.id).await?;
-            if !found.as_ref().is_some_and(Stored::is_live) {
-                notice.settled.clone_from(&found);
-                notice.pause = FIRST_PAUSE;
-                notice.next_poll = Instant::now() + FIRST_PAUSE;
-                return Ok(found);
+        last.settled = None;
+        while last.next_poll.max(Instant::now()) < deadline {
+            if last.next_poll > Instant::now() {
+                sleep_until(last.next_poll).await;
             }
-            notice.pause = LONGEST_PAUSE.min(notice.pause * 2);
-            notice.next_poll = Instant::now() + notice.pause;
+            let found = records.get(self.id).await?;
+            if until.is_met_by(found.as_ref()) {
+                last.settled.clone_from(&found);
+                last.pause = FIRST_PAUSE;
+                last.next_poll = Instant::now() + FIRST_PAUSE;
+                return Ok(Waited::Met(found));
+            }
+            last.pause = until.longest_pause().min(last.pause * 2);
+            last.next_poll = Instant::now() + last.pause;
         }
         sleep_until(deadline).await;
-        Err(in_progress())
+        Ok(Waited::TooLong)
     }
 }
 

@@ -8,22 +8,74 @@ use crate::wire::{Reader, put_bytes, put_number};
 
 const MAX_ERROR_BYTES: usize = 1024;
 
+/// Where a task stands. One that has ended is a finished record like any other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum TaskState {
+    /// It waits for its first attempt.
+    Untried,
+    /// It waits for a further attempt.
+    Retrying,
+    Running,
+    /// Its lease has lapsed, so its server has died or is cut off.
+    Abandoned,
+    /// It waits for a person.
+    Parked,
+}
+
+/// What is known of whether the servers' type can read the input.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Fit {
+    #[default]
+    Whole,
+    /// A server could not read it, and has left it to the others.
+    Unreadable,
+    /// A server would have dropped a part of it, and has left it to the others.
+    Partial,
+    /// A person has released it, knowing that a part may be dropped.
+    PartialAccepted,
+}
+
+impl Fit {
+    /// In the order of their stored numbers.
+    const ALL: [Self; 4] = [Self::Whole, Self::Unreadable, Self::Partial, Self::PartialAccepted];
+
+    pub fn is_misfit(self) -> bool {
+        matches!(self, Self::Unreadable | Self::Partial)
+    }
+}
+
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Assignment {
     /// That of its entry in the index. A release gives it a new one.
     pub ticket: u64,
-    /// How many attempts came before a person last released it.
+    /// How many attempts no longer count: those before its last saved step, hand-back or release.
     pub earlier_attempts: u32,
-    /// The time from its first attempt to when it is next due, by the store's clock.
-    pub age: Duration,
+    /// The time from its first attempt to when it is next due, by the store's clock. `None` before
+    /// that attempt.
+    pub age_when_due: Option<Duration>,
     /// As JSON.
     pub input: Bytes,
     pub error: String,
+    /// How many attempts in a row have ended with their server, and saved no step.
+    pub deaths: u32,
+    pub fit: Fit,
+    /// The error of the first attempt that ended with a failed step saved. Later ones get only
+    /// `step-failed` from that step.
+    pub step_error: String,
 }
 
 impl Assignment {
     pub fn new(ticket: u64, earlier_attempts: u32, input: Bytes) -> Self {
-        Self { ticket, earlier_attempts, age: Duration::ZERO, input, error: String::new() }
+        Self {
+            ticket,
+            earlier_attempts,
+            age_when_due: None,
+            input,
+            error: String::new(),
+            deaths: 0,
+            fit: Fit::Whole,
+            step_error: String::new(),
+        }
     }
 
     pub fn note_error(&mut self, error: &str) {
@@ -33,19 +85,31 @@ impl Assignment {
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.ticket.to_be_bytes());
         put_number(out, self.earlier_attempts.into());
-        put_number(out, self.age.as_millis() as u64);
+        put_number(out, self.age_when_due.map_or(0, |age| age.as_millis().max(1) as u64));
         put_bytes(out, &self.input);
         put_bytes(out, self.error.as_bytes());
+        if self.deaths > 0 || self.fit != Fit::Whole || !self.step_error.is_empty() {
+            put_number(out, self.deaths.into());
+            out.push(self.fit as u8);
+            put_bytes(out, self.step_error.as_bytes());
+        }
     }
 
-    /// `field` is a part of `record`.
+    /// `field` is a part of `record`. It may end after the error, and a later release may add to it.
     pub(super) fn read(mut field: Reader<'_>, record: &Bytes) -> Option<Self> {
-        Some(Self {
-            ticket: u64::from_be_bytes(field.array()?),
-            earlier_attempts: field.number()?.try_into().ok()?,
-            age: Duration::from_millis(field.number()?),
-            input: record.slice_ref(field.bytes()?),
-            error: field.text()?.to_owned(),
-        })
+        let ticket = u64::from_be_bytes(field.array()?);
+        let earlier_attempts = field.number()?.try_into().ok()?;
+        let age = field.number()?;
+        let mut task = Self::new(ticket, earlier_attempts, record.slice_ref(field.bytes()?));
+        task.age_when_due = (age > 0).then(|| Duration::from_millis(age));
+        task.error = field.text()?.to_owned();
+        if let (Some(deaths), Some(fit), Some(step_error)) =
+            (field.number(), field.byte(), field.text())
+        {
+            task.deaths = deaths.try_into().unwrap_or(u32::MAX);
+            task.fit = Fit::ALL.get(usize::from(fit)).copied().unwrap_or_default();
+            task.step_error = step_error.to_owned();
+        }
+        Some(task)
     }
 }

@@ -45,12 +45,17 @@ const BODY_LZ4: u8 = 8;
 const BODY_UNAVAILABLE: u8 = 9;
 const CALLER_MARK: u8 = 10;
 const HANDLER_MARK: u8 = 11;
-const CREDENTIALS_MARK: u8 = 12;
+const EARLIER_CREDENTIALS_MARK: u8 = 12;
 const PARAMETERS_MARK: u8 = 13;
+const PARENT: u8 = 14;
+const CREDENTIALS_MARK: u8 = 15;
 const ORIGIN: u8 = FIRST_OF_ATTEMPT;
 const SETTLED_FOR: u8 = 0x41;
 const NOTE: u8 = 0x42;
 const RECOVERS: u8 = 0x43;
+/// The parent, in a result. A release that knows no parents carries the other tag over when it ends
+/// a task, and gives that result no longer expiry.
+const KEPT_FOR_PARENT: u8 = 0x44;
 /// A reader keeps the unknown fields below this tag, and refuses the record for any other.
 const FIRST_CRITICAL: u8 = 0x80;
 /// A release that knows no tasks must neither run nor free one.
@@ -73,86 +78,87 @@ impl Revision {
     }
 }
 
-impl Record {
-    /// Encodes the record in a form that every later release reads.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(self.size().min(2 * MIN_COMPRESSED_BODY));
-        match &self.sealed {
-            Some(bytes) => out.extend_from_slice(bytes),
-            None => self.write(&mut out),
-        }
-        out
+pub(crate) fn encode(record: &Record) -> Vec<u8> {
+    let mut out = Vec::with_capacity(record.size().min(2 * MIN_COMPRESSED_BODY));
+    match &record.sealed {
+        Some(bytes) => out.extend_from_slice(bytes),
+        None => write(record, &mut out),
     }
+    out
+}
 
-    fn write_state(&self, version: u8, out: &mut Vec<u8>) {
-        out.push(version);
-        out.extend_from_slice(&self.revision.to_bytes());
-        let state = match self.state {
-            State::Running => RUNNING,
-            State::Released => RELEASED,
-            State::Unknown => UNKNOWN,
-            State::Finished(_) => FINISHED,
-        };
-        out.push(state | flag(self.hold, HOLD) | flag(self.follows_unknown, FOLLOWS_UNKNOWN));
+fn write_state(record: &Record, version: u8, out: &mut Vec<u8>) {
+    out.push(version);
+    out.extend_from_slice(&record.revision.to_bytes());
+    let state = match record.state {
+        State::Running => RUNNING,
+        State::Released => RELEASED,
+        State::Unknown => UNKNOWN,
+        State::Finished(_) => FINISHED,
+    };
+    out.push(state | flag(record.hold, HOLD) | flag(record.follows_unknown, FOLLOWS_UNKNOWN));
+}
+
+/// What an encrypted record has in clear text.
+#[cfg(feature = "encryption")]
+pub(super) fn write_sealed_head(record: &Record, out: &mut Vec<u8>) {
+    write_state(record, SEALED_VERSION, out);
+    out.extend_from_slice(&millis(record.retention));
+}
+
+pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
+    write_state(record, VERSION, out);
+    out.push(flag(record.checks.is_some(), FINGERPRINT_SCHEME));
+    out.extend_from_slice(&record.checks.map(|checks| checks.fingerprint).unwrap_or_default());
+
+    let Marks { caller, handler, credentials, parameters } = record.marks;
+    caller.inspect(|mark| put_short(out, CALLER_MARK, mark));
+    handler.inspect(|mark| put_short(out, HANDLER_MARK, mark));
+    credentials.earlier.inspect(|mark| put_short(out, EARLIER_CREDENTIALS_MARK, mark));
+    credentials.current.inspect(|mark| put_short(out, CREDENTIALS_MARK, mark));
+    parameters.inspect(|mark| put_short(out, PARAMETERS_MARK, mark));
+    if let Some(credentials) = record.checks.and_then(|checks| checks.credentials) {
+        put_short(out, LOGIN, &credentials);
     }
-
-    /// What an encrypted record has in clear text.
-    #[cfg(feature = "encryption")]
-    pub(super) fn write_sealed_head(&self, out: &mut Vec<u8>) {
-        self.write_state(SEALED_VERSION, out);
-        out.extend_from_slice(&millis(self.retention));
+    if let Some(parent) = &record.parent {
+        put_short(out, if record.response().is_some() { KEPT_FOR_PARENT } else { PARENT }, parent);
     }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        self.write_state(VERSION, out);
-        out.push(flag(self.checks.is_some(), FINGERPRINT_SCHEME));
-        out.extend_from_slice(&self.checks.map(|checks| checks.fingerprint).unwrap_or_default());
-
-        let Marks { caller, handler, credentials, parameters } = self.marks;
-        caller.inspect(|mark| put_short(out, CALLER_MARK, mark));
-        handler.inspect(|mark| put_short(out, HANDLER_MARK, mark));
-        credentials.inspect(|mark| put_short(out, CREDENTIALS_MARK, mark));
-        parameters.inspect(|mark| put_short(out, PARAMETERS_MARK, mark));
-        if let Some(credentials) = self.checks.and_then(|checks| checks.credentials) {
-            put_short(out, LOGIN, &credentials);
-        }
-        if self.attempt != 1 {
-            put_short(out, ATTEMPT, &self.attempt.to_be_bytes());
-        }
-        if let Some(business_key) = &self.business_key {
-            put_short(out, BUSINESS_KEY, business_key);
-        }
-        for step in &self.steps {
-            let mut name = Vec::new();
-            put_bytes(&mut name, step.name.as_bytes());
-            put_field(out, STEP, &[&name, &step.json]);
-        }
-        if let Some(origin) = &self.origin {
-            put_written(out, ORIGIN, |out| origin.write(out));
-        }
-        self.settled_for.inspect(|&time| put_short(out, SETTLED_FOR, &millis(time)));
-        self.note.as_ref().inspect(|note| put_field(out, NOTE, &[note.0.as_bytes()]));
-        self.recovers.then(|| put_field(out, RECOVERS, &[]));
-        self.task.as_ref().inspect(|task| put_written(out, TASK, |out| task.write(out)));
-        for (tag, field) in &self.later {
-            put_field(out, *tag, &[field]);
-        }
-        match self.response() {
-            Some(response) => put_response(out, response),
-            None => put_short(out, RETENTION, &millis(self.retention)),
-        }
+    if record.attempt != 1 {
+        put_short(out, ATTEMPT, &record.attempt.to_be_bytes());
     }
-
-    /// `None` for any bytes that [`to_bytes`](Self::to_bytes) did not write.
-    pub(crate) fn decode(bytes: Bytes) -> Option<Box<Self>> {
-        if bytes.first() != Some(&SEALED_VERSION) {
-            return decode(bytes);
-        }
-        let Glimpse { revision, state, hold, retention, .. } = Glimpse::of(&bytes)?;
-        let state = state_of(state, || Some(Response::unavailable(200)))?;
-        let (retention, sealed) = (retention?, Some(Box::new(bytes)));
-        Some(Box::new(Self { hold, retention, sealed, ..Self::new(revision, None, state) }))
+    if let Some(business_key) = &record.business_key {
+        put_short(out, BUSINESS_KEY, business_key);
     }
+    for step in &record.steps {
+        let mut name = Vec::new();
+        put_bytes(&mut name, step.name.as_bytes());
+        put_field(out, STEP, &[&name, &step.json]);
+    }
+    if let Some(origin) = &record.origin {
+        put_written(out, ORIGIN, |out| origin.write(out));
+    }
+    record.settled_for.inspect(|&time| put_short(out, SETTLED_FOR, &millis(time)));
+    record.note.as_ref().inspect(|note| put_field(out, NOTE, &[note.0.as_bytes()]));
+    record.recovers.then(|| put_field(out, RECOVERS, &[]));
+    record.task.as_ref().inspect(|task| put_written(out, TASK, |out| task.write(out)));
+    for (tag, field) in &record.later {
+        put_field(out, *tag, &[field]);
+    }
+    match record.response() {
+        Some(response) => put_response(out, response),
+        None => put_short(out, RETENTION, &millis(record.retention)),
+    }
+}
+
+/// `None` for any bytes that [`encode`] did not write.
+pub(crate) fn decode(bytes: Bytes) -> Option<Box<Record>> {
+    if bytes.first() != Some(&SEALED_VERSION) {
+        return decode_clear(bytes);
+    }
+    let Glimpse { revision, state, hold, retention, .. } = Glimpse::of(&bytes)?;
+    let state = state_of(state, || Some(Response::unavailable(200)))?;
+    let (retention, sealed) = (retention?, Some(Box::new(bytes)));
+    Some(Box::new(Record { hold, retention, sealed, ..Record::new(revision, None, state) }))
 }
 
 /// What can be told from a record's first bytes, or from one that cannot be read whole.
@@ -288,7 +294,7 @@ fn put_response(out: &mut Vec<u8>, response: &Response) {
     put_field(out, BODY, &[body]);
 }
 
-fn decode(mut bytes: Bytes) -> Option<Box<Record>> {
+fn decode_clear(mut bytes: Bytes) -> Option<Box<Record>> {
     let mut reader = Reader(&bytes);
     let version = reader.byte()?;
     let revision = read_revision(&mut reader)?;
@@ -326,8 +332,11 @@ fn decode(mut bytes: Bytes) -> Option<Box<Record>> {
             BODY_UNAVAILABLE => body = Some(None),
             CALLER_MARK if field.0.len() == 6 => record.marks.caller = field.array(),
             HANDLER_MARK if field.0.len() == 6 => record.marks.handler = field.array(),
-            CREDENTIALS_MARK => record.marks.credentials = Some(field.array()?),
+            EARLIER_CREDENTIALS_MARK => record.marks.credentials.earlier = Some(field.array()?),
+            CREDENTIALS_MARK => record.marks.credentials.current = Some(field.array()?),
             PARAMETERS_MARK => record.marks.parameters = Some(field.array()?),
+            PARENT if flags & STATE_BITS == FINISHED => {}
+            PARENT | KEPT_FOR_PARENT if field.0.len() == 16 => record.parent = field.array(),
             SETTLED_FOR => record.settled_for = Some(read_millis(field)?),
             ORIGIN if let Some(origin) = Origin::read(field.clone()) => {
                 record.origin = Some(origin);

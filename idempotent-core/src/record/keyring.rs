@@ -5,7 +5,7 @@ use std::{error::Error, fmt, io, str::FromStr};
 use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
 use base64::{Engine as _, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
 
-use super::Record;
+use super::{Record, codec};
 use crate::request::id::RecordId;
 
 /// The version, the revision, the state and the retention.
@@ -66,13 +66,13 @@ impl Keyring {
         };
         let nonce: [u8; NONCE_BYTES] = rand::random();
         let mut bytes = Vec::with_capacity(record.size().min(4096) + 64);
-        record.write_sealed_head(&mut bytes);
+        codec::write_sealed_head(record, &mut bytes);
         bytes.extend_from_slice(&nonce);
-        record.write(&mut bytes);
+        codec::write(record, &mut bytes);
         let (clear, secret) = bytes.split_at_mut(CLEAR_BYTES + NONCE_BYTES);
         let tag = cipher(key, id).encrypt_inout_detached(&nonce.into(), clear, secret.into());
         bytes.extend_from_slice(&tag.map_err(anyhow::Error::msg)?);
-        let sealed = Record::decode(bytes.into()).map(|it| *it);
+        let sealed = codec::decode(bytes.into()).map(|it| *it);
         sealed.map(Some).ok_or_else(|| anyhow::anyhow!("a record could not be encrypted"))
     }
 
@@ -87,7 +87,7 @@ impl Keyring {
             cipher(key, id).decrypt_inout_detached(&nonce, clear, buffer, tag.into()).ok()?;
             Some(plain)
         });
-        Record::decode(plain?.into()).map(|it| *it)
+        codec::decode(plain?.into()).map(|it| *it)
     }
 }
 

@@ -1,20 +1,23 @@
-//! What is stored for a key.
+//! What is stored for a key: its state, its bytes, its encryption, and results as JSON.
+//!
+//! It uses `request`, and knows no store.
 
 mod assignment;
-mod codec;
+pub(crate) mod codec;
 #[cfg(feature = "encryption")]
 pub(crate) mod keyring;
 mod origin;
 mod response;
+pub(crate) mod results;
 mod state;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::{
-    assignment::Assignment,
+    assignment::{Assignment, Fit, TaskState},
     codec::{Glimpse, HEAD_BYTES},
     origin::{Holder, Origin},
-    state::{OWN_RETENTION, State, Step},
+    state::{OWN_RETENTION, State, Step, VACANT_FOR, holders_id, new_token},
 };
 pub use self::{
     response::Response,

@@ -1,14 +1,23 @@
 //! A record, its states, and the revision that orders its writes.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 
-use super::{assignment::Assignment, origin::Origin, response::Response};
+use super::{
+    assignment::{Assignment, TaskState},
+    origin::Origin,
+    response::Response,
+};
 use crate::request::{
-    id::{Checks, Marks},
+    id::{Checks, Hash, Marks, RecordId},
+    key::Key,
     note::Note,
-    value::Digest,
+    value::{Caller, Digest},
 };
 
 /// Stored fields from this tag on are about one attempt, and end with it.
@@ -16,6 +25,15 @@ pub(super) const FIRST_OF_ATTEMPT: u8 = 0x40;
 
 /// Marks a finished record that is the library's own, and so no caller's, where it is encrypted.
 pub(crate) const OWN_RETENTION: Duration = Duration::from_millis(1);
+
+/// How long a vacant record keeps out a claim that timed out but may still be on its way.
+pub(crate) const VACANT_FOR: Duration = Duration::from_secs(60);
+
+/// Each `RandomState` has keys of its own, without a system call. The time keeps apart copies of
+/// one process that were restored from a snapshot.
+pub(crate) fn new_token(now: SystemTime) -> u64 {
+    RandomState::new().hash_one(now)
+}
 
 /// Identifies one write: the token of the attempt that made it, and its place among that
 /// attempt's writes.
@@ -95,6 +113,8 @@ pub struct Record {
     pub(crate) recovers: bool,
     /// On a task that has not ended.
     pub(crate) task: Option<Box<Assignment>>,
+    /// On a task: the record of the work that submitted it, if that may outlast its TTL.
+    pub(crate) parent: Option<Hash>,
     /// The fields of later releases, by tag.
     pub(crate) later: Vec<(u8, Bytes)>,
     /// The whole of an encrypted record that has not been opened. Only its revision, state, hold
@@ -121,6 +141,7 @@ impl Record {
             note: None,
             recovers: false,
             task: None,
+            parent: None,
             later: Vec::new(),
             sealed: None,
         }
@@ -132,6 +153,7 @@ impl Record {
             attempt: self.attempt,
             business_key: self.business_key.clone(),
             marks: self.marks,
+            parent: self.parent,
             later: self.lasting_fields(),
             ..Self::new(revision, self.checks, state)
         }
@@ -158,6 +180,24 @@ impl Record {
         self.state == State::Running
     }
 
+    /// `None` for a record that is no task, or one that has ended. Only its expiry can tell that a
+    /// running one is abandoned.
+    pub(crate) fn task_state(&self) -> Option<TaskState> {
+        self.task.as_ref()?;
+        match self.state {
+            State::Finished(_) => None,
+            State::Running => Some(TaskState::Running),
+            State::Unknown if self.hold => Some(TaskState::Parked),
+            _ if self.attempt == 0 => Some(TaskState::Untried),
+            State::Released | State::Unknown => Some(TaskState::Retrying),
+        }
+    }
+
+    /// Whether it is a task's result that stays until its parent has ended.
+    pub(crate) fn is_kept_for_parent(&self) -> bool {
+        self.parent.is_some() && self.response().is_some()
+    }
+
     /// Whether this record binds nobody, and only keeps a late claim from landing.
     pub(crate) fn is_vacant(&self) -> bool {
         self.state == State::Released
@@ -181,6 +221,11 @@ impl Record {
         self.steps.iter().filter(|step| !step.has_failed()).map(|step| step.name.as_str())
     }
 
+    /// The steps that failed before the work went on, and so do not run again.
+    pub(crate) fn failed_steps(&self) -> impl Iterator<Item = &str> {
+        self.steps.iter().filter(|step| step.has_failed()).map(|step| step.name.as_str())
+    }
+
     /// About how many bytes it takes before compression.
     pub(crate) fn size(&self) -> usize {
         let steps = self.steps.iter().map(|step| step.name.len() + step.json.len() + 8);
@@ -188,6 +233,14 @@ impl Record {
         let input = self.task.as_ref().map_or(0, |task| task.input.len());
         128 + input + self.response().map_or(0, Response::size) + steps.sum::<usize>() + sealed
     }
+}
+
+/// The id of the key that an unfinished record says it belongs to.
+pub(crate) fn holders_id(found_as: &RecordId, record: &Record) -> Option<RecordId> {
+    let origin = record.origin.as_ref()?;
+    let holder = origin.holder.as_ref()?;
+    let (caller, key) = (Caller::from_json(holder.caller.clone()), Key::new(&holder.key));
+    Some(RecordId::new(found_as.prefix(), origin.operation.clone(), caller.ok()?, key.ok()?))
 }
 
 impl fmt::Debug for Record {

@@ -156,10 +156,11 @@ fn the_marks_and_the_origin_are_pinned() {
     record.origin = Some(Origin { operation, started: 300, business: None, holder });
     record.marks.caller = Some(crate::request::id::caller_mark("idem", "7", &[1; 16]));
     record.marks.handler = Some([5; 6]);
-    (record.marks.credentials, record.marks.parameters) = (Some([6; 6]), Some([7; 8]));
+    (record.marks.credentials.earlier, record.marks.parameters) = (Some([6; 6]), Some([7; 8]));
+    record.marks.credentials.current = Some([8; 6]);
     record.settled_for = Some(Duration::from_secs(1));
     let added = hex(&record.to_bytes());
-    assert_eq!(&added[94..130], "0c060606060606060d080707070707070707");
+    assert_eq!(&added[94..146], "0c060606060606060f060808080808080d080707070707070707");
     assert!(added.contains("410800000000000003e8"), "{added}");
     assert_eq!(&added[62..94], "0a0625f42881f8920b06050505050505");
     assert!(added.contains("401cac02037061790001370"), "{added}");
@@ -171,7 +172,7 @@ fn the_marks_and_the_origin_are_pinned() {
 fn an_encrypted_record_opens_only_whole_and_under_its_own_name() {
     let keyring: crate::Keyring = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=".parse().unwrap();
     let open =
-        |id: &RecordId, bytes: Vec<u8>| keyring.open(id, &Record::decode(bytes.into())?.sealed?);
+        |id: &RecordId, bytes: Vec<u8>| keyring.open(id, &codec::decode(bytes.into())?.sealed?);
     for record in samples() {
         let sealed = keyring.seal(&id(), &record).unwrap().unwrap().to_bytes();
         assert_eq!(open(&id(), sealed.clone()), Some(record));
@@ -180,7 +181,7 @@ fn an_encrypted_record_opens_only_whole_and_under_its_own_name() {
             let mut changed = sealed.clone();
             changed[at] ^= flip;
             let is_clear =
-                Record::decode(changed.clone().into()).is_some_and(|it| it.sealed.is_none());
+                codec::decode(changed.clone().into()).is_some_and(|it| it.sealed.is_none());
             assert!(!is_clear && open(&id(), changed).is_none(), "byte {at}");
         }
     }
@@ -190,4 +191,16 @@ fn an_encrypted_record_opens_only_whole_and_under_its_own_name() {
     let byte = |at| u8::from_str_radix(&golden[at..at + 2], 16).unwrap();
     let bytes = (0..golden.len()).step_by(2).map(byte).collect();
     assert_eq!(open(&id(), bytes).as_ref(), Some(&samples()[1]));
+}
+
+#[test]
+fn a_result_is_kept_for_its_parent_only_if_its_writer_knew_of_parents() {
+    let checks = crate::request::id::Checks { fingerprint: [0; 16], credentials: None };
+    let finished = State::Finished(Response::unavailable(200));
+    let plain = Record::new(Revision { token: 1, sequence: 1 }, Some(checks), finished);
+    let kept = Record { parent: Some([7; 16]), ..plain.clone() };
+    let carried_over = Record { later: vec![(14, vec![7; 16].into())], ..plain };
+    for (record, is_kept) in [(kept, true), (carried_over, false)] {
+        assert_eq!(Record::from_bytes(record.to_bytes()).unwrap().is_kept_for_parent(), is_kept);
+    }
 }

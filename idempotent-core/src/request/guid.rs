@@ -1,6 +1,6 @@
-//! The five forms in which .NET prints a GUID.
+//! The five forms in which .NET prints a GUID, and which GUIDs are random.
 
-use uuid::Uuid;
+use uuid::{Uuid, Variant};
 
 /// The X form, with `#` for a hexadecimal digit.
 const X_FORM: &[u8] = b"{0x########,0x####,0x####,{0x##,0x##,0x##,0x##,0x##,0x##,0x##,0x##}}";
@@ -25,4 +25,10 @@ pub(crate) fn parse(text: &str) -> Option<Uuid> {
         }
         _ => None,
     }
+}
+
+/// Whether a hyphenated GUID of version 4 or 7 is anywhere in `text`.
+pub(crate) fn has_random(text: &str) -> bool {
+    let mut guids = text.as_bytes().windows(36).filter_map(|part| Uuid::try_parse_ascii(part).ok());
+    guids.any(|it| matches!(it.get_version_num(), 4 | 7) && it.get_variant() == Variant::RFC4122)
 }

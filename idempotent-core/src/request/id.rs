@@ -32,11 +32,26 @@ pub(crate) struct Marks {
     pub caller: Option<[u8; 6]>,
     /// Tells apart the handlers of one operation.
     pub handler: Option<[u8; 6]>,
-    /// Of all that says who is calling, where no caller is declared.
-    pub credentials: Option<[u8; 6]>,
+    pub credentials: CredentialsMarks,
     /// Beside a declared fingerprint: 2 bytes for the names of the path's parameters, and 6 for
     /// their values.
     pub parameters: Option<[u8; 8]>,
+}
+
+/// Of all that says who is calling, where no caller is declared.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct CredentialsMarks {
+    pub current: Option<[u8; 6]>,
+    /// By the rule of 0.2.0, which writes and compares only this one.
+    pub earlier: Option<[u8; 6]>,
+}
+
+impl CredentialsMarks {
+    /// By the latest rule that both have a mark for. `None` if there is none.
+    pub fn differ_from(self, other: Self) -> Option<bool> {
+        let (own, other) = self.current.zip(other.current).or(self.earlier.zip(other.earlier))?;
+        Some(own != other)
+    }
 }
 
 /// What a record belongs to: a prefix, an operation, a caller and a key.
@@ -91,7 +106,18 @@ impl RecordId {
 
     /// The record of a business key, with this record's prefix, operation and caller.
     pub(crate) fn business(&self, business_key: &Digest) -> Self {
-        self.sibling(digest(b'B', [self.prefix(), self.operation(), self.caller()], business_key))
+        let Parts { prefix, operation, caller, .. } = &*self.0;
+        Self::of_business_key(prefix, operation.clone(), caller.clone(), business_key)
+    }
+
+    pub(crate) fn of_business_key(
+        prefix: &str,
+        operation: CompactString,
+        caller: Caller,
+        business_key: &Digest,
+    ) -> Self {
+        let digest = digest(b'B', [prefix, &operation, caller.name()], business_key);
+        Self::of(prefix.into(), operation, caller, None, digest)
     }
 
     /// As [`business`](Self::business), from the digest of that record's identity.

@@ -11,7 +11,7 @@ use compact_str::CompactString;
 
 use self::{
     fingerprint::Fingerprint,
-    id::{Checks, Marks, RecordId, caller_mark},
+    id::{Checks, CredentialsMarks, Marks, RecordId, caller_mark},
     key::Key,
     note::Note,
     value::{Caller, Digest},
@@ -31,6 +31,8 @@ pub struct Request {
     pub login: Option<Fingerprint>,
     /// All that says who is calling, where no caller is declared.
     pub credentials: Option<Fingerprint>,
+    /// The same as 0.2.0 reads it.
+    pub earlier_credentials: Option<Fingerprint>,
     /// The names and the values of the path's parameters, where the fingerprint lacks them.
     pub parameters: Option<[Fingerprint; 2]>,
     /// The business key.
@@ -76,11 +78,18 @@ impl Request {
             fingerprint,
             login,
             credentials,
+            earlier_credentials: None,
             parameters,
             business_key,
             handler,
             note,
         }
+    }
+
+    /// Whether two callers could meet on one of its records by accident. On a business key's they
+    /// always could.
+    pub fn is_guessable(&self) -> bool {
+        self.business_key.is_some() || !guid::has_random(self.key.as_str())
     }
 
     pub(crate) fn identify(self, prefix: &str) -> Identity {
@@ -96,7 +105,10 @@ impl Request {
                 caller: (!id.caller().is_empty())
                     .then(|| caller_mark(id.prefix(), id.caller(), &checks.fingerprint)),
                 handler,
-                credentials: self.credentials.as_ref().map(|it| id.keyed(&it.0)),
+                credentials: CredentialsMarks {
+                    current: self.credentials.as_ref().map(|it| id.keyed(&it.0)),
+                    earlier: self.earlier_credentials.as_ref().map(|it| id.keyed(&it.0)),
+                },
                 parameters: self.parameters.as_ref().map(parameters),
             };
             Target { id, checks, marks, business_key: link }
@@ -109,6 +121,11 @@ impl Request {
 }
 
 impl Identity {
+    /// As [`Request::is_guessable`].
+    pub fn is_guessable(&self) -> bool {
+        !self.authority().id.key().is_some_and(guid::has_random)
+    }
+
     pub(crate) fn authority(&self) -> &Target {
         self.business.as_deref().unwrap_or(&self.key)
     }

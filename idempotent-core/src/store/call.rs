@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     Record, RecordId, Revision, Store, StoreError, Stored,
-    index::{Indexed, Op},
+    index::{Filing, Indexed, Op},
 };
 
 /// A call to one of a [`Store`](super::Store)'s four methods on a record, with its deadline, its
@@ -21,6 +21,8 @@ pub struct Call<'a> {
     pub(crate) deadline: Instant,
     /// What this attempt last wrote there, if it is known. It may since have changed.
     pub(crate) written: Option<&'a Arc<Record>>,
+    /// A store may make it together with the write.
+    pub(crate) filing: Option<&'a Filing>,
 }
 
 /// A record comes with the time for which to keep it.
@@ -39,7 +41,11 @@ pub(crate) enum Action<'a> {
 pub(crate) enum Purpose {
     /// A first claim or a takeover. Work starts if it lands.
     Claim,
-    /// A task's claim or its first record, or an entry that work rests on. It must outlast a failover.
+    /// A task's first record. It must outlast a failover and a restart.
+    Submit,
+    /// The same, from a running task, which cannot end without it.
+    SubmitChild,
+    /// A stored task's claim, or an entry that work rests on. It must outlast a failover.
     Accept,
     /// A ping's claim, on a key of its own.
     Probe,
@@ -51,6 +57,10 @@ pub(crate) enum Purpose {
     Finish,
     /// Ends a claim under which no work has run.
     Undo,
+    /// A record of the library's own, such as the notice that work is overdue.
+    Own,
+    /// What a move keeps in one store alone. It is never encrypted.
+    Sign,
     /// A read, or a support call.
     Other,
 }
@@ -61,6 +71,7 @@ pub(crate) struct Terms {
     /// How long one call may take.
     pub limit: Duration,
     pub allows_eviction: bool,
+    pub allows_data_loss: bool,
     /// The ASP.NET layout refuses this.
     #[cfg_attr(not(feature = "aspnet"), allow(dead_code))]
     pub encrypts: bool,
@@ -73,13 +84,19 @@ pub struct Reply {
     pub(crate) found: Option<Stored>,
     /// Whether a replace or a delete took place.
     pub(crate) changed: bool,
+    /// Whether the write was taken, and the call's `filing` was made with it.
+    pub(crate) is_filed: bool,
     /// `None` from a store that has no index.
     pub(crate) indexed: Option<Box<Indexed>>,
 }
 
 impl Terms {
-    pub const DEFAULT: Self =
-        Self { limit: Duration::from_secs(2), allows_eviction: false, encrypts: false };
+    pub const DEFAULT: Self = Self {
+        limit: Duration::from_secs(2),
+        allows_eviction: false,
+        allows_data_loss: false,
+        encrypts: false,
+    };
 }
 
 impl<'a> Call<'a> {
@@ -89,7 +106,8 @@ impl<'a> Call<'a> {
         purpose: Purpose,
         terms: Terms,
     ) -> Self {
-        Self { id, action, purpose, terms, deadline: Instant::now() + terms.limit, written: None }
+        let deadline = Instant::now() + terms.limit;
+        Self { id, action, purpose, terms, deadline, written: None, filing: None }
     }
 
     /// For one of the four methods called by itself, as by a wrapper that does not pass calls on.
@@ -143,8 +161,28 @@ impl<'a> Call<'a> {
 
     /// Whether a server that may evict must refuse it.
     pub(crate) fn needs_keeping(&self) -> bool {
-        matches!(self.purpose, Purpose::Claim | Purpose::Accept | Purpose::Probe)
-            && !self.terms.allows_eviction
+        let starts_work = matches!(self.purpose, Purpose::Claim | Purpose::Accept | Purpose::Probe);
+        (starts_work || self.purpose.is_submit()) && !self.terms.allows_eviction
+    }
+
+    /// Whether a server that a restart would empty must refuse it. A child is a part of work that
+    /// was accepted, which must not fail because a replica is restarting.
+    pub(crate) fn needs_durability(&self) -> bool {
+        self.purpose == Purpose::Submit && !self.terms.allows_data_loss
+    }
+
+    /// Whether a server that is full should take it all the same. Accepted work must be able to end,
+    /// since that is what frees its room.
+    pub(crate) fn may_pass_memory_limit(&self) -> bool {
+        match self.action {
+            Action::Index(_) => true,
+            Action::Replace(..) => self.purpose != Purpose::Claim,
+            Action::Insert(..) => {
+                self.purpose.is_of_running_work()
+                    || matches!(self.purpose, Purpose::SubmitChild | Purpose::Own | Purpose::Sign)
+            }
+            Action::Get | Action::Delete(_) => false,
+        }
     }
 }
 
@@ -169,6 +207,10 @@ impl<'a> Action<'a> {
 }
 
 impl Purpose {
+    pub fn is_submit(self) -> bool {
+        matches!(self, Self::Submit | Self::SubmitChild)
+    }
+
     /// Running work never queues behind the rest.
     pub fn is_of_running_work(self) -> bool {
         matches!(self, Self::Renewal | Self::Save | Self::Finish)

@@ -37,6 +37,13 @@ pub(crate) enum Op {
     Count(List),
 }
 
+/// The change to a record's entry that is due if a write to the record is taken.
+#[derive(Clone, Copy)]
+pub(crate) enum Filing {
+    Put(Entry, DueIn),
+    Remove(Entry),
+}
+
 /// What an [`Op::Take`] wants from one list.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Share {

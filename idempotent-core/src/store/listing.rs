@@ -6,7 +6,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{error::StoreError, within};
 use crate::{
-    Refusal,
     record::{Glimpse, HEAD_BYTES, OWN_RETENTION},
     request::id::{Hash, RecordId, caller_mark},
 };
@@ -29,6 +28,8 @@ pub(crate) enum Wanted {
     Finished,
     /// The records of these callers, in any state.
     Callers(Vec<String>),
+    /// The first page shows whether the store can list.
+    Nothing,
 }
 
 impl Listing {
@@ -55,6 +56,7 @@ impl Listing {
         Glimpse::of(head).is_some_and(|it| match &self.wanted {
             Wanted::Unfinished => !it.is_finished(),
             Wanted::Finished => it.is_finished(),
+            Wanted::Nothing => false,
             Wanted::Callers(_) if it.is_sealed => {
                 !it.is_finished() || it.retention != Some(OWN_RETENTION)
             }
@@ -77,12 +79,13 @@ impl Listing {
     where
         F: Future<Output = Result<(Vec<RecordId>, Option<C>), StoreError>> + Send + 'a,
     {
-        let limit = self.limit.saturating_mul(5);
+        let (limit, goes_on) = (self.limit.saturating_mul(5), self.wanted != Wanted::Nothing);
         let next = move |cursor: Option<C>| {
             let page = cursor.map(|cursor| within(limit, page(cursor)));
-            async {
+            async move {
                 let Some(page) = page else { return Ok(None) };
-                page.await.map(|(ids, next)| Some((stream::iter(ids).map(Ok), next)))
+                let (ids, next) = page.await?;
+                Ok::<_, StoreError>(Some((stream::iter(ids).map(Ok), next.filter(|_| goes_on))))
             }
         };
         stream::try_unfold(Some(first), next).try_flatten().boxed()
@@ -90,7 +93,7 @@ impl Listing {
 }
 
 pub(super) fn cannot(why: &str) -> Listed<'static> {
-    stream::iter([Err(StoreError::refusing(Refusal::not_configured(why)))]).boxed()
+    stream::iter([Err(StoreError::unsupported(why))]).boxed()
 }
 
 impl fmt::Debug for Listing {

@@ -18,6 +18,8 @@ mod names;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 pub(crate) mod redis;
+#[cfg(test)]
+pub(crate) mod samples;
 mod stored;
 #[cfg(feature = "tls")]
 mod tls;
@@ -30,7 +32,9 @@ pub use async_trait::async_trait;
 pub use self::postgres::transaction::Transactions;
 pub(crate) use self::{
     call::{Action, Purpose, Terms, plain_calls, within},
+    error::Fault,
     listing::Wanted,
+    stored::{Expiry, Owner},
 };
 pub use self::{
     call::{Call, Reply},

@@ -13,7 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{net::lookup_host, time::sleep};
 
-use crate::thread;
+use crate::runtime;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -33,7 +33,7 @@ impl Tie {
     /// For a `name` that has just given `address`. A name that is a number needs none.
     pub fn of(name: &str, address: IpAddr) -> Option<Arc<Self>> {
         name.trim_matches(['[', ']']).parse::<IpAddr>().err()?;
-        let (keeper, mut ties) = (thread::runtime().ok()?, TIES.lock());
+        let (keeper, mut ties) = (runtime::keeper().ok()?, TIES.lock());
         ties.retain(|_, tie| tie.strong_count() > 0);
         let known = ties.entry((name.to_owned(), address)).or_default();
         let tie = known.upgrade().unwrap_or_else(|| {

@@ -70,6 +70,14 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
+impl Verifier {
+    /// rustls cannot read the key of a version 1 certificate. Where any certificate will do, its
+    /// signature proves nothing, since an impostor could sign with its own.
+    fn waives_signature(&self, own: &CertificateDer<'_>) -> bool {
+        matches!(self.trust, Trust::Anyone) && ParsedCertificate::try_from(own).is_err()
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -99,6 +107,9 @@ impl ServerCertVerifier for Verifier {
         own: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
+        if self.waives_signature(own) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         verify_tls12_signature(message, own, signed, &self.algorithms)
     }
 
@@ -108,6 +119,9 @@ impl ServerCertVerifier for Verifier {
         own: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
+        if self.waives_signature(own) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         verify_tls13_signature(message, own, signed, &self.algorithms)
     }
 

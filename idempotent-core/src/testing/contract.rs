@@ -73,7 +73,7 @@ async fn inserts_only_where_absent(store: &impl Store) {
     for stored in [found, again] {
         let stored = stored.expect("the first record is found");
         assert_eq!(*stored.record, claim(&id, at(1, 0)), "an insert never overwrites");
-        assert!((LONG / 2..=LONG + SLACK).contains(&stored.expires_in), "nor changes the expiry");
+        assert!((LONG / 2..=LONG + SLACK).contains(&stored.expires_in()), "nor changes the expiry");
     }
 }
 
@@ -107,7 +107,7 @@ async fn replaces_only_a_covered_revision(store: &impl Store) {
     assert!(!replace(at(owner, 256), at(owner, 257)).await, "the old owner is fenced out");
     let stored = store.get(id).await.expect("get").expect("the record");
     assert_eq!(stored.record.revision, at(7, 0));
-    assert!(stored.expires_in > LONG, "a replace sets the expiry");
+    assert!(stored.expires_in() > LONG, "a replace sets the expiry");
 
     let absent = new_id();
     let done = store.replace(&absent, at(1, 0), &claim(&absent, at(1, 1)), LONG).await;

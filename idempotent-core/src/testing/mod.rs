@@ -12,8 +12,8 @@ use crate::{
     record::State,
     request::id::Hash,
     store::{
-        Action, Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError,
-        Stored, async_trait, index::Op,
+        Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
+        StoreError, Stored, Wanted, async_trait, index::Op,
     },
 };
 
@@ -49,8 +49,8 @@ struct Faults {
     attempts: usize,
     /// The key's record of an attempt whose business record was just abandoned.
     follower: bool,
-    /// The records of abandoned attempts, whose entries in the index a dead process would leave.
-    abandoned: Vec<Hash>,
+    /// The record and the ticket of each abandoned attempt, whose entry a dead process would leave.
+    abandoned: Vec<(Hash, u64)>,
 }
 
 impl TestStore {
@@ -99,7 +99,8 @@ impl TestStore {
                 };
                 (faults.attempts, faults.follower) = (left, id.key().is_none());
             }
-            faults.abandoned.push(id.hash());
+            let ticket = claim.record.task.as_ref().map_or(expected.token, |task| task.ticket);
+            faults.abandoned.push((id.hash(), ticket));
         }
         self.memory.replace(id, expected, &claim.record, claim.record.retention).await
     }
@@ -146,13 +147,16 @@ impl Store for TestStore {
         self.memory.delete(id, expected).await
     }
 
-    /// Calls to the index never fail, since tasks make them at any time.
+    /// Calls to the index and for a move's stage never fail, since they come at any time.
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        if call.purpose == Purpose::Sign {
+            return self.memory.call(call).await;
+        }
         let Action::Index(op) = call.action else { return call.by_methods(self).await };
         let mut op = op.clone();
         if let Op::Put(entry, _) | Op::Remove(entry) = op {
             let abandoned = &mut self.faults.lock().abandoned;
-            if let Some(at) = abandoned.iter().position(|hash| *hash == entry.hash) {
+            if let Some(at) = abandoned.iter().position(|it| *it == (entry.hash, entry.ticket)) {
                 abandoned.swap_remove(at);
                 op = Op::Put(entry, 0);
             }
@@ -165,6 +169,10 @@ impl Store for TestStore {
     }
 
     fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
+        // A submit asks whether the store can list, and goes on if that fails.
+        if listing.wanted == Wanted::Nothing {
+            return self.memory.list(listing);
+        }
         match self.enter() {
             Ok(()) => self.memory.list(listing),
             Err(error) => Box::pin(futures::stream::iter([Err(error)])),

@@ -85,7 +85,9 @@ impl Rig {
 
     /// The service that has tasks.
     pub async fn workflows(store: &str) -> Self {
-        Self::launch("WORKFLOWS_SERVICE", Redis::start().await, store).await
+        // Tasks need a Redis that would keep them through a restart.
+        let redis = Redis::with(if store == "redis" { "appendonly yes" } else { "" }).await;
+        Self::launch("WORKFLOWS_SERVICE", redis, store).await
     }
 
     async fn launch(variable: &str, redis: Redis, store: &str) -> Self {

@@ -142,6 +142,12 @@ pub async fn moving() {
 pub async fn holding() {
     let (rig, load) = (Rig::start("redis").await, Load::SMALL);
     compare("A route that holds", &["holding", "ours"].map(|it| (it, &rig, load.at(it))), 15).await;
+
+    let far = Proxy::to(rig.redis.port).await;
+    far.delay_replies(5);
+    let (rig, load) = (Rig::start(&far.url()).await, Load { connections: 1, ..load });
+    heading("The same, with 5 ms on each reply", "holding", load);
+    race(&["holding", "ours"].map(|it| (it, &rig, load.at(it))), false, 5).await;
 }
 
 pub async fn encryption() {

@@ -33,7 +33,7 @@ fn what_a_claim_finds() {
     use Verdict::*;
     let own = identity(0, 0);
     let finished = || State::Finished(Response::unavailable(201));
-    let live = Stored { expires_in: Duration::MAX, ..left(&own, &HOLDS, State::Running) };
+    let live = Stored::new(*left(&own, &HOLDS, State::Running).record, Duration::MAX);
     let step = Step { name: "a".into(), json: "1".into() };
     let mut with_steps = left(&identity(1, 0), &RERUNS, State::Released);
     with_steps.record.steps.push(step);
@@ -111,8 +111,8 @@ fn a_rewritten_record_keeps_later_fields_for_as_long_as_they_apply() {
 
     let takeover = claimed(&own, &RERUNS, Some(&found));
     let state = State::Finished(Response::unavailable(201));
-    let finished = next(&own, &own.key, &RERUNS, (&takeover, &Standing::default()), state);
-    for record in [takeover, finished, admin::settled(&found.record, 2, None).0] {
+    let finished = next(&own, &own.key, &RERUNS, (&takeover, &Draft::default()), state);
+    for record in [takeover, finished] {
         assert_eq!(record.later, found.record.later[..1]);
     }
 }
@@ -121,8 +121,8 @@ fn a_rewritten_record_keeps_later_fields_for_as_long_as_they_apply() {
 fn only_a_record_that_may_wait_for_a_person_says_whose_it_is() {
     let own = identity(0, 0);
     let says = |policy: &Policy, hold, state| {
-        let standing = Standing { hold, ..Standing::default() };
-        let record = next(&own, &own.key, policy, (&claimed(&own, policy, None), &standing), state);
+        let draft = Draft { hold, ..Draft::default() };
+        let record = next(&own, &own.key, policy, (&claimed(&own, policy, None), &draft), state);
         record.origin.is_some_and(|origin| origin.holder.is_some())
     };
     assert!(says(&HOLDS, true, State::Running) && says(&RERUNS, true, State::Unknown));

@@ -9,7 +9,6 @@ use std::{
 };
 
 use deadpool_redis::redis::Value;
-use futures::StreamExt;
 use uuid::Uuid;
 
 use super::{
@@ -17,12 +16,13 @@ use super::{
     async_trait, plain_calls,
     redis::{
         changed,
-        client::Keyspace,
         command::Command,
-        millis, reading,
+        millis,
+        primaries::check_probe,
+        reading,
         scan::{self, Search},
         scripts::{DELETE, Script},
-        second_round, value_and_expiry, with_expiry,
+        value_and_expiry, with_expiry,
     },
 };
 use crate::{AddressError, RedisStore, Refusal, RefusalCode};
@@ -30,21 +30,14 @@ use crate::{AddressError, RedisStore, Refusal, RefusalCode};
 /// .NET counts ticks of 100 ns from the year 1.
 const UNIX_EPOCH_TICKS: u128 = 621_355_968_000_000_000;
 
-/// Gives 2 if the native record (the second key, during a handover) exists, or else `data` and
-/// its remaining time. If there is neither, it takes `data`, an expiry and `absexp`, or only a
-/// native record and an expiry, writes that and gives 1. A repeated write writes again, because
-/// `WAIT` covers only its own connection's writes.
+/// Gives `data` and its remaining time. If there is none, it takes `data`, an expiry and `absexp`,
+/// writes that and gives 1. A repeated write writes again, because `WAIT` covers only its own
+/// connection's writes.
 static FIND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
-        "if KEYS[2] and redis.call('EXISTS', KEYS[2]) == 1 then
-           if not ARGV[1] or redis.pcall('GET', KEYS[2]) ~= ARGV[1] then return 2 end
-           redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2])
-           return 1
-         end
-         local v = redis.call('HGET', KEYS[1], 'data')
+        "local v = redis.call('HGET', KEYS[1], 'data')
          if v and v ~= ARGV[1] then return {v, redis.call('PTTL', KEYS[1])} end
          if not ARGV[1] then return false end
-         if not ARGV[3] then redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2]) return 1 end
          redis.call('HSET', KEYS[1], 'absexp', ARGV[3], 'sldexp', -1, 'data', ARGV[1])
          redis.call('PEXPIRE', KEYS[1], ARGV[2])
          return 1",
@@ -74,21 +67,6 @@ static HEAD: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-/// A stage on the way from [`AspNetRedisStore`] to [`RedisStore`], on the same Redis.
-///
-/// Both stages read both layouts in one script, which a sharded Redis does not allow. `moving_from`
-/// does the same job on any Redis, and towards any store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Handover {
-    /// New keys still get C#'s layout. Deploy this everywhere first.
-    Prepare,
-    /// New keys get the native layout, which C# cannot see. Settle every key that was held before
-    /// this stage, and wait for the longest TTL, and at least a day if any was held. Then change to
-    /// [`RedisStore`], with the same prefix.
-    Native,
-}
-
 /// Reads and writes the entries of the common ASP.NET Core idempotency filter, so that a retry
 /// may start on one service and land on the other.
 ///
@@ -101,14 +79,13 @@ pub struct AspNetRedisStore {
     instance_name: String,
     key_prefix: String,
     camel_case: bool,
-    handover: Option<Handover>,
 }
 
-enum Location {
-    Nowhere,
-    Native,
-    /// With its `data`, and the scope that a rewrite must have.
-    Entry(Vec<u8>, entry::Scope, Stored),
+struct Entry {
+    data: Vec<u8>,
+    /// The scope that a rewrite must have.
+    scope: entry::Scope,
+    stored: Stored,
 }
 
 impl AspNetRedisStore {
@@ -119,7 +96,6 @@ impl AspNetRedisStore {
             instance_name: String::new(),
             key_prefix: "Idempotence_".to_owned(),
             camel_case: false,
-            handover: None,
         }
     }
 
@@ -148,12 +124,6 @@ impl AspNetRedisStore {
     /// This is lossy: it also renames dictionary keys, and names that `[JsonPropertyName]` set.
     pub fn restore_camel_case(mut self, restore: bool) -> Self {
         self.camel_case = restore;
-        self
-    }
-
-    /// Moves towards the native layout without a gap. Default: no handover.
-    pub fn handover(mut self, stage: Handover) -> Self {
-        self.handover = Some(stage);
         self
     }
 
@@ -187,35 +157,20 @@ impl AspNetRedisStore {
         call: &Call<'_>,
         arguments: Vec<Vec<u8>>,
     ) -> Result<Value, StoreError> {
-        let (id, key) = (call.id, self.entry_name(call).map_err(StoreError::refusing)?);
-        if self.handover.is_some()
-            && self.redis.client.keyspace(&[&self.stem(), id.prefix()]).await? != Keyspace::One
-        {
-            return Err(StoreError::refusing(Refusal::not_configured(
-                "a handover reads both layouts in one script, which this sharded Redis cannot run: \
-                 use `moving_from` in place of `handover`, as docs/migrating-from-aspnet.md shows",
-            )));
-        }
-        let keys = [key].into_iter().chain(self.handover.map(|_| id.name())).collect();
+        let keys = vec![self.entry_name(call).map_err(StoreError::refusing)?];
         self.redis.client.send(call, Command::Script { script, keys, arguments }).await
     }
 
     /// Finds the record. If there is none, an insert writes its own.
-    async fn find(&self, call: &Call<'_>) -> Result<Location, StoreError> {
+    async fn find(&self, call: &Call<'_>) -> Result<Option<Entry>, StoreError> {
         let id = call.id;
         let arguments = match call.action {
-            Action::Insert(record, keep) if self.handover == Some(Handover::Native) => {
-                vec![record.to_bytes(), millis(keep).to_string().into()]
-            }
             Action::Insert(record, keep) => entry_arguments(entry::scope(id), record, keep).into(),
             _ => Vec::new(),
         };
         let reply = self.eval(&FIND, call, arguments).await?;
-        if reply == Value::Int(2) {
-            return Ok(Location::Native);
-        }
         let Some((data, left)) = value_and_expiry(reply)? else {
-            return Ok(Location::Nowhere);
+            return Ok(None);
         };
         let stored = entry::decode(id, &data, self.camel_case);
         let scope =
@@ -223,35 +178,20 @@ impl AspNetRedisStore {
         let stored = with_expiry(left, |time| {
             Ok(Stored::new(stored.map_err(|error| error.expiring_in(time))?.0, time))
         })?;
-        Ok(Location::Entry(data, scope.unwrap_or_else(|| entry::scope(id)), stored))
+        Ok(Some(Entry { data, scope: scope.unwrap_or_else(|| entry::scope(id)), stored }))
     }
 
     async fn read(&self, call: &Call<'_>) -> Result<Option<Stored>, StoreError> {
-        match self.find(&reading(call)).await? {
-            Location::Nowhere => Ok(None),
-            Location::Native => self.redis.read(call).await,
-            Location::Entry(_, scope, stored) => {
-                Ok(Some(stored).filter(|it| !entry::has_other_prefix(call.id, scope, &it.record)))
-            }
-        }
+        let found = self.find(&reading(call)).await?;
+        let is_ours = |it: &Entry| !entry::has_other_prefix(call.id, it.scope, &it.stored.record);
+        Ok(found.filter(is_ours).map(|it| it.stored))
     }
 
     async fn claim(&self, call: &Call<'_>, claim: &Record) -> Result<Option<Stored>, StoreError> {
-        self.redis.client.check_probe(call).await?;
-        loop {
-            match self.find(call).await {
-                Ok(Location::Nowhere) => return Ok(None),
-                Ok(Location::Entry(.., stored)) => return Ok(Some(stored)),
-                Ok(Location::Native) => {
-                    if let Some(stored) = second_round(call, self.redis.read(call)).await? {
-                        return Ok(Some(stored));
-                    }
-                }
-                Err(error) if error.is_eviction => {
-                    return error.unless_found(self.read(call).await?, claim);
-                }
-                Err(error) => return Err(error),
-            }
+        check_probe(&self.redis.client, call).await?;
+        match self.find(call).await {
+            Err(error) if error.may_lose() => Stored::despite(error, self.read(call).await?, claim),
+            found => Ok(found?.map(|it| it.stored)),
         }
     }
 
@@ -259,12 +199,9 @@ impl AspNetRedisStore {
         // The entry may change between the two calls, by a late write of the same attempt.
         let new = call.action.record();
         loop {
-            let (data, scope) = match self.find(call).await? {
-                Location::Native => return Ok(self.redis.call(*call).await?.changed),
-                Location::Entry(data, scope, stored) if expected.covers(stored.record.revision) => {
-                    (data, scope)
-                }
-                _ => return Ok(false),
+            let is_expected = |it: &Entry| expected.covers(it.stored.record.revision);
+            let Some(Entry { data, scope, .. }) = self.find(call).await?.filter(is_expected) else {
+                return Ok(false);
             };
             let mut arguments = vec![data];
             arguments
@@ -317,11 +254,6 @@ impl Store for AspNetRedisStore {
             let head = head.get(..listing.head_bytes()).unwrap_or(&head);
             listing.wants(head).then(|| listing.id_of(guid.into_bytes()))
         };
-        let entries =
-            scan::list(&self.redis.client, listing, Search { stem: self.stem(), head, pick });
-        match self.handover {
-            Some(_) => entries.chain(self.redis.list(listing)).boxed(),
-            None => entries,
-        }
+        scan::list(&self.redis.client, listing, Search { stem: self.stem(), head, pick })
     }
 }

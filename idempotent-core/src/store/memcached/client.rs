@@ -11,16 +11,13 @@ use memcache::{
 };
 
 use super::{
-    failed,
+    SOCKET_LIMIT, failed,
     stats::{Stats, no_cas},
 };
 use crate::{
     record::Glimpse,
-    store::{Purpose, Record, Reply, Revision, StoreError, Stored, names::Tie},
+    store::{Purpose, Record, Reply, Revision, StoreError, Stored, error::Fault, names::Tie},
 };
-
-/// A blocked thread is given up on after this, whatever the engine's own limit.
-pub(super) const SOCKET_LIMIT: Duration = Duration::from_secs(5);
 
 /// Memcached reads a longer time as a Unix time.
 const LONGEST_RELATIVE: u64 = 30 * 24 * 60 * 60;
@@ -158,7 +155,9 @@ impl Client {
             }
             // Room is kept by size, so there may be some for a result without its body.
             let mut error = failed(cause).unapplied();
-            error.is_too_large = new.purpose == Purpose::Save;
+            if new.purpose == Purpose::Save {
+                error.fault = Fault::NoRoomOfThisSize;
+            }
             Err(error)
         })
     }

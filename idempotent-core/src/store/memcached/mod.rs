@@ -3,7 +3,7 @@
 mod client;
 mod stats;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -18,7 +18,10 @@ use super::{
     address::{AddressError, unwrapped},
     async_trait, listing, plain_calls,
 };
-use crate::thread;
+use crate::runtime;
+
+/// A blocked thread is given up on after this, whatever the engine's own limit.
+const SOCKET_LIMIT: Duration = Duration::from_secs(5);
 
 /// Running work has this many, and all else as many again. The client blocks, so each is a thread.
 const CALLS_AT_ONCE: u32 = 24;
@@ -50,7 +53,7 @@ impl Server {
     /// A server that fails is left as soon as its name has another address.
     fn doubt(&self, client: &Arc<Client>, error: &StoreError) {
         client.stats.doubt_after(error);
-        if error.is_outage && client.tie.as_ref().is_some_and(|tie| tie.was_missed()) {
+        if error.is_outage() && client.tie.as_ref().is_some_and(|tie| tie.was_missed()) {
             self.client.lock().take_if(|it| Arc::ptr_eq(it, client));
         }
     }
@@ -94,7 +97,7 @@ impl MemcachedStore {
     ) -> Result<T, StoreError> {
         let server = self.0.clone();
         let unsent = || failed("it is not taking calls").unapplied();
-        let task = thread::runtime()?.spawn(async move {
+        let task = runtime::keeper()?.spawn(async move {
             let turns = server.turns[usize::from(purpose.is_of_running_work())].clone();
             let turn = timeout_at(send_by, turns.acquire_owned()).await.map_err(|_| unsent())?;
             let blocking = tokio::task::spawn_blocking(move || {

@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{client::SOCKET_LIMIT, failed};
+use super::{SOCKET_LIMIT, failed};
 use crate::store::StoreError;
 
 const CLOCK_TRUSTED_FOR: Duration = Duration::from_secs(10);
@@ -40,7 +40,7 @@ impl Stats {
 
     /// A server that was down may come back with other flags.
     pub fn doubt_after(&self, error: &StoreError) {
-        self.settings.try_lock().filter(|_| error.is_outage).and_then(|mut known| known.take());
+        self.settings.try_lock().filter(|_| error.is_outage()).and_then(|mut known| known.take());
     }
 
     /// Fails if the server may evict. Claims that arrive together share one question.

@@ -1,11 +1,17 @@
 //! What each of PostgreSQL's errors means for a call.
 
+use sqlx::postgres::PgDatabaseError;
+
 use crate::{Refusal, store::error::StoreError};
 
 const READ_ONLY: &str = "25006";
 /// Our own code, for a pinned connection that the relay could not make.
 pub(super) const TLS_FAILED: &str = "IDTLS";
 pub(super) const NOT_SERIALIZABLE: &str = "40001";
+
+/// The fix for a table whose rows the user may not read or write, whatever its rights.
+pub(super) const HIDDEN_ROWS: &str = "row-level security hides the store's rows: turn it off on \
+    the `idempotent_` tables, or add a policy `USING (true)` for this user";
 
 /// How one of the store's own statements failed.
 #[derive(Clone)]
@@ -45,6 +51,30 @@ pub(super) fn needs_new_connection(error: &sqlx::Error) -> bool {
         || [READ_ONLY, "57P01", "57P02", "57P05"].iter().any(|code| has_code(error, code))
 }
 
+/// Such an error has the code of a missing right, and its message is in the server's language.
+fn is_from_a_policy(error: &sqlx::Error) -> bool {
+    let answer = error.as_database_error().and_then(|it| it.try_downcast_ref::<PgDatabaseError>());
+    let routine = answer.and_then(PgDatabaseError::routine);
+    matches!(routine, Some("ExecWithCheckOptions" | "check_enable_rls"))
+}
+
+/// rustls has no error of its own for this, and the relay passes on only the text.
+pub(super) fn is_version_1_certificate(error: &impl ToString) -> bool {
+    error.to_string().contains("UnsupportedCertVersion")
+}
+
+fn tls_fix(error: &sqlx::Error) -> &'static str {
+    if is_version_1_certificate(error) {
+        "the server's certificate, or the one in `sslcert`, is of X.509 version 1: \
+         reissue it as version 3, with the host's name in `subjectAltName`"
+    } else if error.to_string().contains("not valid for any names") {
+        "the server's certificate has no `subjectAltName`, and its common name does not count: \
+         reissue it with the host's name there"
+    } else {
+        "check the TLS settings"
+    }
+}
+
 /// It names the fix, if the fault is one that no retry mends.
 pub(super) fn explain(error: sqlx::Error) -> StoreError {
     let answer = error.as_database_error();
@@ -53,8 +83,10 @@ pub(super) fn explain(error: sqlx::Error) -> StoreError {
         ("42P01", _) => {
             let fix = "the table `idempotent_records` or `idempotent_index` is missing: \
                        call `PostgresStore::migrate`";
-            return StoreError::refusing(Refusal::not_configured(fix));
+            return StoreError::unsupported(fix);
         }
+        ("42501", _) if is_from_a_policy(&error) => HIDDEN_ROWS,
+        ("22P05", _) => "choose a `prefix` that the database's encoding can hold",
         ("42501", _) => {
             "grant SELECT, INSERT, UPDATE and DELETE on `idempotent_records` and `idempotent_index`"
         }
@@ -65,11 +97,9 @@ pub(super) fn explain(error: sqlx::Error) -> StoreError {
              and give other settings with `ALTER ROLE`"
         }
         (TLS_FAILED, _) | (_, sqlx::Error::Tls(_) | sqlx::Error::Configuration(_)) => {
-            "check the TLS settings"
+            tls_fix(&error)
         }
-        (_, sqlx::Error::Io(io)) if io.to_string().contains("certificate") => {
-            "check the TLS settings"
-        }
+        (_, sqlx::Error::Io(io)) if io.to_string().contains("certificate") => tls_fix(&error),
         (_, sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed)
         | (READ_ONLY | NOT_SERIALIZABLE, _) => {
             return StoreError::unavailable(error).unapplied();

@@ -24,7 +24,8 @@ use sqlx::{Connection, FromRow, PgConnection, PgPool, Row};
 use tokio::time::Instant;
 
 use self::{
-    errors::explain,
+    address::Handshake,
+    errors::{HIDDEN_ROWS, explain, is_version_1_certificate},
     pools::{Lane, Pools},
     queue::{Queues, Statement},
     slice::Slice,
@@ -35,7 +36,7 @@ use super::{
     Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, Wanted, address::AddressError,
     async_trait, plain_calls, within,
 };
-use crate::thread;
+use crate::runtime;
 
 /// Each time this many rows have been added, one batch of expired ones is deleted.
 const PURGE_EVERY: u32 = 256;
@@ -84,9 +85,19 @@ impl PostgresStore {
         migrate(&mut *self.0.queues.pools.service.acquire().await?).await
     }
 
-    /// Migrates on a connection of its own, so that no cause is hidden behind the pool's timeout.
+    /// sqlx refuses a version 1 certificate even where it verifies nothing, which the relay does not.
     pub(super) async fn connect(address: &str) -> Result<Self, AddressError> {
-        let (pool, session) = address::pool(address)?;
+        match Self::connect_by(address, Handshake::BySqlx).await {
+            Err(error) if is_version_1_certificate(&error) => {
+                Self::connect_by(address, Handshake::ByRelay).await
+            }
+            connected => connected,
+        }
+    }
+
+    /// Migrates on a connection of its own, so that no cause is hidden behind the pool's timeout.
+    async fn connect_by(address: &str, handshake: Handshake) -> Result<Self, AddressError> {
+        let (pool, session) = address::pool(address, handshake)?;
         let set_up = async {
             let connect = async {
                 PgConnection::connect_with(&pool.connect_options()).await.map_err(explain)
@@ -119,7 +130,7 @@ impl PostgresStore {
 
     fn purge_if_due(&self, limit: Duration) {
         if self.0.added.fetch_add(1, Relaxed).is_multiple_of(PURGE_EVERY)
-            && let Ok(keeper) = thread::runtime()
+            && let Ok(keeper) = runtime::keeper()
         {
             let store = self.clone();
             keeper.spawn(async move {
@@ -139,8 +150,13 @@ async fn migrate(connection: &mut PgConnection) -> Result<(), sqlx::Error> {
     let exists = sqlx::query_scalar("SELECT to_regclass('idempotent_schema') IS NOT NULL");
     let mut applied = 0_i32;
     if exists.fetch_one(&mut *transaction).await? {
-        let latest = "SELECT coalesce(max(version), 0) FROM idempotent_schema";
-        applied = sqlx::query_scalar(latest).fetch_one(&mut *transaction).await?;
+        let latest = "SELECT coalesce(max(version), 0), row_security_active('idempotent_schema')
+            FROM idempotent_schema";
+        let has_row_security: bool;
+        (applied, has_row_security) = sqlx::query_as(latest).fetch_one(&mut *transaction).await?;
+        if applied == 0 && has_row_security {
+            return Err(sqlx::Error::Configuration(HIDDEN_ROWS.into()));
+        }
     }
     for sql in PostgresStore::MIGRATIONS.iter().skip(applied.try_into().unwrap_or(0)) {
         match sqlx::raw_sql(*sql).execute(&mut *transaction).await {
@@ -181,9 +197,12 @@ impl Store for PostgresStore {
     }
 
     async fn ping(&self) -> Result<(), StoreError> {
-        // It changes nothing, and still fails on a read-only server.
-        let query = || sqlx::query("DELETE FROM idempotent_records WHERE false");
-        self.0.queues.query(Lane::NewWork, Terms::DEFAULT.limit, query).await.map(drop)
+        let query = || sqlx::query(sql::PING);
+        if self.0.queues.query(Lane::NewWork, Terms::DEFAULT.limit, query).await?.is_empty() {
+            Ok(())
+        } else {
+            Err(StoreError::misconfigured(format!("PostgreSQL: {HIDDEN_ROWS}")))
+        }
     }
 
     fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {

@@ -151,6 +151,6 @@ async fn fetch(
 }
 
 /// As PostgreSQL's settings take a time.
-fn millis(time: Duration) -> u128 {
+pub(super) fn millis(time: Duration) -> u128 {
     time.as_millis().clamp(1, i32::MAX as u128)
 }

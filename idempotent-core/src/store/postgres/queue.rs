@@ -23,7 +23,7 @@ use super::{
     pools::{Lane, Pools},
     sql::{self, Query, Verb, Write},
 };
-use crate::{store::StoreError, thread};
+use crate::{runtime, store::StoreError};
 
 /// With more, groups get smaller and commits more. With one, a dead connection would stop all.
 const GROUPS_AT_ONCE: u32 = 2;
@@ -133,7 +133,7 @@ impl Queues {
     }
 
     fn add(self: &Arc<Self>, key: Key, waiting: Waiting) -> Result<(), StoreError> {
-        let (keeper, mut queues) = (thread::runtime()?, self.queues.lock());
+        let (keeper, mut queues) = (runtime::keeper()?, self.queues.lock());
         let queue = queues.entry(key).or_default();
         queue.waiting.push_back(waiting);
         if queue.senders < self.pools.size().min(key.1.map_or(u32::MAX, |_| GROUPS_AT_ONCE)) {

@@ -181,6 +181,14 @@ pub(super) const LIST: &str = "SELECT name, substring(record FOR $4) FROM idempo
     WHERE name >= $1 AND name < $2 AND octet_length(name) = octet_length($3::text) + 23
     AND ($5 OR substring(record FROM 14 FOR 1) <> '\\x03')";
 
+/// Changes nothing, and still fails on a read-only server. Gives a row if row-level security is on
+/// and no policy is for this user, since a statement then finds no rows and raises no error.
+pub(super) const PING: &str = "WITH nothing AS (DELETE FROM idempotent_records WHERE false)
+    SELECT true WHERE row_security_active('idempotent_records') AND NOT EXISTS (
+        SELECT FROM pg_policy, unnest(polroles) who
+        WHERE polrelid = 'idempotent_records'::regclass AND polpermissive
+        AND CASE who WHEN 0 THEN true ELSE pg_has_role(who, 'USAGE') END)";
+
 pub(super) type Query = sqlx::query::Query<'static, Postgres, PgArguments>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -8,6 +8,7 @@ use std::{
 
 use sqlx::{FromRow, PgConnection, SqlSafeStr, postgres::PgTransactionManager as Manager};
 use sqlx_core::transaction::TransactionManager as _;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     commit::{self, Home, Save},
@@ -17,12 +18,17 @@ use super::{
     queue::Queues,
     sql,
 };
-use crate::store::{Record, RecordId, Revision, StoreError, Stored, index::Entry, within};
+use crate::{
+    RefusalCode,
+    store::{Record, RecordId, Revision, StoreError, Stored, index::Entry, within},
+};
 
 /// Fails on a read-only server, and takes no snapshot, so the handler can still choose its
 /// isolation level.
 const BEGIN: &str = "BEGIN; SAVEPOINT writable; SET TRANSACTION READ WRITE; RELEASE writable";
 const NOT_WRITABLE: &str = "25001";
+
+const TASKS_PAUSE: Duration = Duration::from_millis(250);
 
 /// A store's ability to commit a handler's writes together with its record. Only
 /// [`PostgresStore`](crate::PostgresStore) has it, and a store that wraps one can pass it on.
@@ -30,6 +36,8 @@ pub struct Transactions {
     queues: Arc<Queues>,
     home: OnceLock<Arc<Home>>,
     turns: Turns,
+    /// Tasks may have half of the service's connections, and leave the rest to handlers.
+    for_tasks: Arc<Semaphore>,
 }
 
 /// One of the service's connections, in a transaction. Dropping it rolls that back.
@@ -37,11 +45,35 @@ pub(crate) struct Open {
     busy: Busy,
     home: Arc<Home>,
     limit: Duration,
+    tasks_share: Option<OwnedSemaphorePermit>,
 }
 
 impl Transactions {
     pub(super) fn new(queues: Arc<Queues>) -> Self {
-        Self { queues, home: OnceLock::new(), turns: Turns::default() }
+        let half = queues.pools.service.options().get_max_connections() as usize / 2;
+        let for_tasks = Arc::new(Semaphore::new(half.max(1)));
+        Self { queues, home: OnceLock::new(), turns: Turns::default(), for_tasks }
+    }
+
+    /// As [`reserve`](Self::reserve), for a task. No client waits for it, so it waits for its turn,
+    /// and for a pool that is busy or a server that is away.
+    pub(crate) async fn reserve_for_task(&self, limit: Duration) -> Result<Open, StoreError> {
+        let share = self.for_tasks.clone().acquire_owned().await.ok();
+        loop {
+            match self.reserve(limit).await {
+                Ok(mut open) => {
+                    open.tasks_share = share;
+                    return Ok(open);
+                }
+                Err(error)
+                    if error.code() == RefusalCode::StoreUnavailable
+                        && !self.queues.pools.service.is_closed() =>
+                {
+                    tokio::time::sleep(TASKS_PAUSE).await;
+                }
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Takes a connection from the service's pool, and begins. After a failover, the pool may be
@@ -56,7 +88,7 @@ impl Transactions {
             let begin =
                 Manager::begin(busy.connection().map_err(unsent)?, Some(BEGIN.into_sql_str()));
             match within(limit, async { Ok(begin.await) }).await? {
-                Ok(()) => return Ok(Open { busy, home, limit }),
+                Ok(()) => return Ok(Open { busy, home, limit, tasks_share: None }),
                 Err(error) if is_stale(&error) && stale > 0 => stale -= 1,
                 Err(error) => return Err(unsent(error)),
             }
@@ -71,7 +103,7 @@ impl Transactions {
         let rows = self.queues.query(Lane::Owners, limit, || sqlx::query(Home::QUERY)).await?;
         let row = rows.first().ok_or(sqlx::Error::RowNotFound);
         let settings = row.and_then(|row| FromRow::from_row(&**row)).map_err(explain)?;
-        Ok(self.home.get_or_init(|| Home::new(settings)).clone())
+        Ok(self.home.get_or_init(|| Arc::new(Home::new(settings))).clone())
     }
 
     /// Renews a lease and leaves its record alone. Returns false if the record is another's.
@@ -105,9 +137,7 @@ impl Open {
     ) -> Result<Option<Stored>, StoreError> {
         let connection = self.busy.connection().map_err(unsent)?;
         loop {
-            let go_home = sqlx::query_as(sql::GO_HOME).bind(&self.home.role).bind(&self.home.path);
-            let (role, path): (String, String) =
-                go_home.fetch_one(&mut *connection).await.map_err(explain)?;
+            let (role, path) = self.home.go(connection).await.map_err(explain)?;
             let submit = sqlx::query(sql::SUBMIT).bind(id.name());
             let submit = submit.bind(record.revision.token.cast_signed()).bind(record.to_bytes());
             let submit = submit.bind(record.retention.as_secs_f64());
@@ -123,7 +153,8 @@ impl Open {
     pub async fn commit(mut self, save: Option<Save<'_>>) -> Result<bool, StoreError> {
         // From here on, dropping this future closes the connection.
         let mut busy = Busy(self.busy.0.take());
-        let committed = commit::send(busy.connection().map_err(unsent)?, &self.home, save).await;
+        let connection = busy.connection().map_err(unsent)?;
+        let committed = commit::send(connection, &self.home, save, self.limit).await;
         match committed {
             Ok(true) => busy.give_back(),
             _ => self.busy = busy,

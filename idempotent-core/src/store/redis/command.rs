@@ -5,10 +5,10 @@ use std::sync::Arc;
 use deadpool_redis::redis::Cmd;
 
 use super::{
-    millis,
+    index, millis,
     scripts::{self, Script},
 };
-use crate::store::{Action, Call, Record, RecordId, Revision};
+use crate::store::{Action, Call, Record, RecordId, Revision, index::Filing};
 
 pub(crate) enum Command {
     Record(OnRecord),
@@ -30,6 +30,7 @@ pub(crate) struct OnRecord {
     /// What is probably there, if `expected` covers it.
     old: Option<Arc<Record>>,
     shortcut: Option<Shortcut>,
+    filing: Option<Filing>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,7 +66,10 @@ impl Command {
                 (Some(expected), old.cloned(), old.map(|_| Shortcut::Swap))
             }
             Action::Delete(Some(expected)) => (Some(expected), None, None),
-            Action::Index(op) => return super::index::command(call.id.prefix(), op),
+            Action::Index(op) => {
+                let (keys, arguments) = (vec![index::key(call.id.prefix())], index::arguments(op));
+                return Self::Script { script: &index::INDEX, keys, arguments };
+            }
             Action::Delete(None) => {
                 let keys = vec![call.id.name()];
                 return Self::Script { script: &scripts::DELETE, keys, arguments: Vec::new() };
@@ -73,7 +77,28 @@ impl Command {
         };
         let new = call.action.record().map(|(new, keep)| (new.to_bytes(), millis(keep)));
         let (new, keep_ms) = new.unwrap_or_default();
-        Self::Record(OnRecord { id: call.id.clone(), expected, new, keep_ms, old, shortcut })
+        let id = call.id.clone();
+        Self::Record(OnRecord { id, expected, new, keep_ms, old, shortcut, filing: None })
+    }
+
+    /// A write to a record or to the index, in a form that a full server takes.
+    pub(super) fn past_memory_limit(self) -> Self {
+        match self {
+            Self::Script { keys, arguments, .. } => {
+                Self::Script { script: &index::PAST_LIMIT, keys, arguments }
+            }
+            Self::Record(OnRecord { id, expected, new, keep_ms, .. }) => {
+                let expected = expected.map(|it| it.to_bytes().to_vec()).unwrap_or_default();
+                let arguments = vec![expected, new, keep_ms.to_string().into_bytes()];
+                Self::Script { script: &scripts::CALL_PAST_LIMIT, keys: vec![id.name()], arguments }
+            }
+        }
+    }
+
+    /// A write to a record, with a change to its entry. The index must be on the same server.
+    pub(super) fn filing(self, filing: Filing) -> Self {
+        let Self::Record(record) = self else { return self };
+        Self::Record(OnRecord { shortcut: None, filing: Some(filing), ..record })
     }
 
     pub(super) fn without_shortcut(self) -> Self {
@@ -128,17 +153,30 @@ impl OnRecord {
     }
 }
 
-/// One script for several records.
+/// One script for several records, which have one prefix.
 pub(super) fn shared_script(records: &[&OnRecord], in_full: bool) -> Cmd {
     let size = records.iter().map(|record| 96 + record.new.len()).sum();
-    let mut command = scripts::CALLS.command(in_full, size);
-    command.arg(records.len());
+    let filer = records.iter().find(|record| record.filing.is_some());
+    let index_key = filer.map(|record| index::key(record.id.prefix()));
+    let script = if filer.is_some() { &index::CALLS_WITH_FILING } else { &scripts::CALLS };
+    let mut command = script.command(in_full, size);
+    command.arg(records.len() + usize::from(filer.is_some()));
     for record in records {
         command.arg(record.id.name_bytes());
     }
+    command.arg(index_key);
     for OnRecord { expected, new, keep_ms, .. } in records {
         let expected = expected.map(Revision::to_bytes);
         command.arg(expected.as_ref().map_or(&[][..], |it| it)).arg(&**new).arg(keep_ms);
+    }
+    if filer.is_some() {
+        for record in records {
+            match record.filing {
+                Some(Filing::Put(entry, due_in)) => command.arg(entry.to_hex()).arg(due_in),
+                Some(Filing::Remove(entry)) => command.arg(entry.to_hex()).arg(""),
+                None => command.arg("").arg(""),
+            };
+        }
     }
     command
 }

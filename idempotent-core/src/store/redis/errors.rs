@@ -92,6 +92,10 @@ pub(super) fn explain(error: RedisError) -> StoreError {
     StoreError::misconfigured(format!("{text}: {fix}"))
 }
 
+pub(super) fn is_full(error: &StoreError) -> bool {
+    error.to_string().contains("OOM")
+}
+
 /// For a failure before any command was sent.
 pub(super) fn unsent(error: RedisError) -> StoreError {
     explain(error).unapplied()

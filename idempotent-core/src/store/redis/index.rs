@@ -7,13 +7,16 @@ use std::sync::LazyLock;
 
 use deadpool_redis::redis::{self, Value};
 
-use super::{command::Command, errors::unexpected_reply, scripts::Script};
+use super::{
+    errors::unexpected_reply,
+    scripts::{CALLS, Script},
+};
 use crate::store::{
     StoreError,
     index::{Entry, Indexed, Op, PAGE},
 };
 
-static INDEX: LazyLock<Script> = LazyLock::new(|| {
+pub(super) static INDEX: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "local key, op, time, found = KEYS[1], ARGV[1], redis.call('TIME'), {}
          local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -50,7 +53,34 @@ static INDEX: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-pub(super) fn command(prefix: &str, op: &Op) -> Command {
+pub(super) static PAST_LIMIT: LazyLock<Script> = LazyLock::new(|| INDEX.past_memory_limit());
+
+/// [`CALLS`], with the index as one more key and two more arguments for each record: an entry or
+/// nothing, and its time or nothing to remove it. That is done if the record's write was taken.
+///
+/// If it fails for any reason, the reply is `NOPERM`, as it is when Redis denies the index's key.
+/// On either, the store repeats the write alone.
+pub(super) static CALLS_WITH_FILING: LazyLock<Script> = LazyLock::new(|| {
+    let filing = "
+        local count = #KEYS - 1
+        local replies, key = calls({unpack(KEYS, 1, count)}, ARGV), {KEYS[count + 1]}
+        if count == 1 then replies = {replies} end
+        for i = 1, count do
+          local entry, time = ARGV[3 * count + 2 * i - 1], ARGV[3 * count + 2 * i]
+          if replies[i] == 1 and entry ~= ''
+            and not pcall(index, key, {'set', entry, time ~= '' and time or nil})
+          then replies[i] = redis.error_reply('NOPERM the index cannot be written') end
+        end
+        if count == 1 then return replies[1] end
+        return replies";
+    Script::new(&[&CALLS.as_function("calls"), &INDEX.as_function("index"), filing].join("\n"))
+});
+
+pub(super) fn key(prefix: &str) -> String {
+    format!("{prefix}:index")
+}
+
+pub(super) fn arguments(op: &Op) -> Vec<Vec<u8>> {
     let (name, arguments) = match op {
         Op::Put(entry, due_in) => ("set", vec![entry.to_hex(), due_in.to_string()]),
         Op::Remove(entry) => ("set", vec![entry.to_hex()]),
@@ -67,8 +97,7 @@ pub(super) fn command(prefix: &str, op: &Op) -> Command {
             ("take", each.collect())
         }
     };
-    let arguments = [name.into()].into_iter().chain(arguments).map(String::into_bytes).collect();
-    Command::Script { script: &INDEX, keys: vec![format!("{prefix}:index")], arguments }
+    [name.into()].into_iter().chain(arguments).map(String::into_bytes).collect()
 }
 
 pub(super) fn reply(reply: Value) -> Result<Indexed, StoreError> {

@@ -1,17 +1,19 @@
-//! Records in Redis or Valkey: one string key each.
+//! Records in Redis or Valkey: one string key each, and one sorted set for the index.
 
 pub(super) mod client;
 pub(super) mod command;
 mod errors;
 mod index;
+pub(super) mod primaries;
 pub(super) mod scan;
 pub(super) mod scripts;
 mod witness;
 
-use std::{error::Error, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, error::Error, fmt, sync::Arc, time::Duration};
 
 use deadpool_redis::redis::{self, Value};
 use futures::{FutureExt, TryFutureExt};
+use parking_lot::RwLock;
 use tokio::time::timeout_at;
 
 use self::{
@@ -22,11 +24,11 @@ use self::{
         source::{Source, Via},
     },
     command::Command,
-    errors::unexpected_reply,
+    errors::{is_full, unexpected_reply},
     scan::Search,
 };
 use super::{
-    Action, Call, Listed, Listing, Purpose, Record, Reply, Store, StoreError, Stored,
+    Action, Call, Expiry, Listed, Listing, Purpose, Record, Reply, Store, StoreError, Stored,
     address::AddressError, async_trait, plain_calls,
 };
 use crate::record::Glimpse;
@@ -39,11 +41,13 @@ use crate::record::Glimpse;
 #[derive(Clone)]
 pub struct RedisStore {
     pub(super) client: Arc<Client>,
+    /// The prefixes whose index it has served. A wrapper may keep the index in another store.
+    indexes: Arc<RwLock<BTreeSet<String>>>,
 }
 
 impl RedisStore {
     fn new(via: Via, replicas: Option<u32>) -> Self {
-        Self { client: Arc::new(Client::new(Source::new(via, replicas))) }
+        Self { client: Arc::new(Client::new(Source::new(via, replicas))), indexes: Arc::default() }
     }
 
     fn source(&self) -> &Source {
@@ -115,6 +119,17 @@ impl RedisStore {
         Self::new(via, self.source().replicas)
     }
 
+    /// Whether one script can write a record and its entry in the index.
+    fn can_file(&self, prefix: &str) -> bool {
+        self.indexes.read().contains(prefix) && self.client.is_one_keyspace(prefix)
+    }
+
+    fn note_index(&self, prefix: &str) {
+        if !self.indexes.read().contains(prefix) {
+            self.indexes.write().insert(prefix.into());
+        }
+    }
+
     /// For a claim whose first `reply` does not settle it.
     async fn look_again(
         &self,
@@ -123,7 +138,7 @@ impl RedisStore {
         reply: Result<Value, StoreError>,
     ) -> Result<Option<Stored>, StoreError> {
         if let Err(error) = reply {
-            return error.unless_found(self.read(call).await?, claim);
+            return Stored::despite(error, self.read(call).await?, claim);
         }
         let again = self.client.send(call, Command::of(call).without_shortcut());
         stored(second_round(call, again).await?)
@@ -143,7 +158,7 @@ pub(super) fn reading<'a>(call: &Call<'a>) -> Call<'a> {
 
 /// The rest of a claim that has met a record, so that its key is in use even if time runs out.
 /// That record may be its own, from a try whose reply was lost.
-pub(super) async fn second_round<T>(
+async fn second_round<T>(
     call: &Call<'_>,
     round: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
@@ -174,9 +189,14 @@ pub(super) fn with_expiry(
     left: i64,
     decode: impl FnOnce(Duration) -> Result<Stored, StoreError>,
 ) -> Result<Stored, StoreError> {
-    let stored = decode(Duration::from_millis(left.try_into().unwrap_or(0)))?;
-    if left < 0 && stored.record.response().is_none() {
-        return Err(StoreError::unreadable("the record's expiry was removed: `forget` the key"));
+    let mut stored = decode(Duration::from_millis(left.try_into().unwrap_or(0)))?;
+    if left < 0 {
+        if stored.record.response().is_none() {
+            return Err(StoreError::unreadable(
+                "the record's expiry was removed: `forget` the key",
+            ));
+        }
+        stored.expiry = Expiry::NotRead;
     }
     Ok(stored)
 }
@@ -197,22 +217,40 @@ impl Store for RedisStore {
 
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         if call.purpose == Purpose::Probe {
-            self.client.check_probe(&call).await?;
+            primaries::check_probe(&self.client, &call).await?;
         }
-        let reply = self.client.send(&call, Command::of(&call)).await;
+        let filing = call.filing.filter(|_| self.can_file(call.id.prefix()));
+        let mut reply = match filing {
+            Some(&filing) => self.client.send(&call, Command::of(&call).filing(filing)).await,
+            None => self.client.send(&call, Command::of(&call)).await,
+        };
+        let is_filed = filing.is_some() && matches!(reply, Ok(Value::Int(1)));
+        if filing.is_some() && reply.as_ref().is_err_and(StoreError::is_out_of_reach) {
+            // The index may be all that was refused. The record's write is safe to repeat.
+            let again = Box::pin(self.client.send(&call, Command::of(&call))).await;
+            reply = again.map_err(StoreError::perhaps_applied);
+        }
+        if reply.as_ref().is_err_and(is_full) && call.may_pass_memory_limit() {
+            reply = Box::pin(self.client.send(&call, Command::of(&call).past_memory_limit())).await;
+        }
         let is_unsettled = match &reply {
             // Only a script can tell how much is left of its lease.
             Ok(Value::BulkString(found)) => !Glimpse::says_finished(found),
-            reply => reply.as_ref().is_err_and(|error| error.is_eviction),
+            reply => reply.as_ref().is_err_and(|error| error.may_lose()),
         };
-        Ok(match call.action {
+        let reply: Reply = match call.action {
             Action::Insert(claim, _) if is_unsettled => {
                 Box::pin(self.look_again(&call, claim, reply)).await?.into()
             }
             Action::Insert(..) | Action::Get => stored(reply?)?.into(),
-            Action::Index(_) => index::reply(reply?)?.into(),
+            Action::Index(_) => {
+                let indexed = index::reply(reply?)?;
+                self.note_index(call.id.prefix());
+                indexed.into()
+            }
             Action::Replace(..) | Action::Delete(_) => changed(reply?).into(),
-        })
+        };
+        Ok(Reply { is_filed, ..reply })
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

@@ -7,18 +7,14 @@ use futures::future::try_join_all;
 
 use super::{
     client::{
-        Client, Keyspace,
-        address::Host,
+        Client,
         connection::{Connection, Toward},
-        layout::{Layout, ask_for_slots},
     },
     errors::{explain, unexpected_reply},
+    primaries::primaries,
     witness::Witness,
 };
-use crate::{
-    Refusal,
-    store::{Listed, Listing, RecordId, StoreError},
-};
+use crate::store::{Listed, Listing, RecordId, StoreError};
 
 const KEYS_A_PAGE: u32 = 1000;
 
@@ -32,9 +28,6 @@ pub(crate) struct Search {
     pub head: Box<ReadHead>,
     pub pick: fn(&Listing, &str, &[u8]) -> Option<RecordId>,
 }
-
-/// A primary: by its host, and for a Cluster pool by one of its slots.
-pub(super) type Primary = (Host, u16);
 
 #[derive(Default)]
 struct Cursor {
@@ -65,34 +58,6 @@ pub(crate) fn list<'a>(client: &'a Client, listing: &'a Listing, search: Search)
             Ok((ids, Some(cursor)))
         }
     })
-}
-
-pub(super) async fn primaries(client: &Client, stem: &str) -> Result<Vec<Primary>, StoreError> {
-    let router = client.router();
-    match client.keyspace(&[stem.trim_end_matches(':')]).await {
-        Ok(Keyspace::Shards) => {
-            return Err(StoreError::refusing(Refusal::not_configured(
-                "a sharding proxy cannot list its keys: list each shard through a store of its own",
-            )));
-        }
-        Ok(Keyspace::Cluster) => {
-            client.topology.meet_cluster()?;
-            router.read().0.await?;
-        }
-        // A full server takes no probes, and is when a list is needed most.
-        Err(error) if !error.to_string().contains("OOM") => return Err(error),
-        _ => {}
-    }
-    let nodes = router.nodes().await?;
-    if let [only] = &nodes[..]
-        && let session = only.general.session().await?
-        && session.connection.routes_by_itself()
-    {
-        let slots = ask_for_slots(&session.connection).await.map_err(explain)?;
-        let layout = Layout::of_cluster(&slots, &only.host)?;
-        return Ok(layout.primaries().iter().map(|(_, slot)| (only.host.clone(), *slot)).collect());
-    }
-    Ok(nodes.iter().map(|node| (node.host.clone(), 0)).collect())
 }
 
 async fn page(

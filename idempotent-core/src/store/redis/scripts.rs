@@ -6,18 +6,35 @@ use std::sync::LazyLock;
 use deadpool_redis::redis::{self, Cmd};
 
 pub(crate) struct Script {
-    source: &'static str,
+    source: String,
     hash: String,
 }
 
 impl Script {
-    pub fn new(source: &'static str) -> Self {
-        Self { source, hash: redis::Script::new(source).get_hash().to_owned() }
+    pub fn new(source: &str) -> Self {
+        Self { source: source.into(), hash: redis::Script::new(source).get_hash().to_owned() }
+    }
+
+    /// The same script on one key, for a server that is full. Redis lets a script that has begun
+    /// to write go on past `maxmemory`, so this one begins with a write that changes nothing.
+    pub fn past_memory_limit(&self) -> Self {
+        Self::new(&format!(
+            "local left = redis.call('PTTL', KEYS[1])
+             if left == -2 then redis.pcall('DEL', KEYS[1]) end
+             if left > 0 then redis.pcall('PEXPIRE', KEYS[1], left) end
+             {}",
+            self.source
+        ))
+    }
+
+    /// Its text, as a Lua function that is given its keys and arguments.
+    pub fn as_function(&self, name: &str) -> String {
+        format!("local function {name}(KEYS, ARGV) {} end", self.source)
     }
 
     /// The start of a command that runs it, with room for `bytes` more.
     pub fn command(&self, in_full: bool, bytes: usize) -> Cmd {
-        let (name, script) = if in_full { ("EVAL", self.source) } else { ("EVALSHA", &*self.hash) };
+        let (name, script) = if in_full { ("EVAL", &self.source) } else { ("EVALSHA", &self.hash) };
         let mut command = Cmd::with_capacity(8 + bytes.min(8192) / 32, 64 + bytes);
         command.arg(name).arg(script);
         command
@@ -27,6 +44,8 @@ impl Script {
 /// Deletes its keys, whatever they hold.
 pub(crate) static DELETE: LazyLock<Script> =
     LazyLock::new(|| Script::new("return math.min(1, redis.call('DEL', unpack(KEYS)))"));
+
+pub(super) static CALL_PAST_LIMIT: LazyLock<Script> = LazyLock::new(|| CALLS.past_memory_limit());
 
 /// Takes three arguments for each key: the expected revision, a record and an expiry. Gives an
 /// array of replies, or for one key its reply alone.

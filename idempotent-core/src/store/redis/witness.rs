@@ -13,9 +13,9 @@ use super::{
         connection::{Connection, Toward},
     },
     errors::{explain, is_passing, says, unexpected_reply},
-    scan::Primary,
+    primaries::Primary,
 };
-use crate::{Refusal, store::StoreError};
+use crate::store::StoreError;
 
 pub(super) struct Witness {
     pub connection: Connection,
@@ -103,8 +103,8 @@ async fn open_for_scan(client: &Client, (host, slot): &Primary) -> Result<Connec
             Err(_) => break,
         }
     }
-    Err(StoreError::refusing(Refusal::not_configured(
+    Err(StoreError::unsupported(
         "this Redis refuses `SCAN`, as a proxy does, and so cannot list its keys: \
          list each server behind it through a store of its own",
-    )))
+    ))
 }

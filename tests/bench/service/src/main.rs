@@ -163,6 +163,7 @@ async fn peer(
 
 #[actix_web::main]
 async fn main() -> anyhow::Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let (url, mut database) = (env::var("REDIS_URL")?, None);
     let idempotency = match env::var("STORE")?.as_str() {
         "redis" => Idempotency::redis(&url)?,

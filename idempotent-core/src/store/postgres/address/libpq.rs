@@ -105,6 +105,9 @@ impl Wanted {
     /// Takes one of libpq's keywords, or one that sqlx adds. An empty value is none.
     pub(super) fn set(&mut self, name: &str, value: &str) -> Result<(), Fault> {
         let (name, lower) = (name.to_ascii_lowercase(), value.to_ascii_lowercase());
+        if !value.is_empty() {
+            self.given.insert(name.clone());
+        }
         let must = |is: bool, what| if is { Ok(()) } else { Err(Fault::MustBe(what)) };
         let session = match &*name {
             "keepalives_idle" => Some("tcp_keepalives_idle"),

@@ -1,13 +1,19 @@
 //! Reads a PostgreSQL address as libpq or Npgsql does. Each setting has its effect, is harmless to
 //! ignore, or is an error that names it.
 
+mod environment;
 mod libpq;
 mod npgsql;
 #[cfg(all(unix, feature = "tls"))]
 mod relay;
 mod tls;
 
-use std::{collections::BTreeMap, env, fmt::Display, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env,
+    fmt::Display,
+    sync::Arc,
+};
 
 use sqlx::{
     ConnectOptions, PgConnection, PgPool,
@@ -26,6 +32,15 @@ struct Wanted {
     /// The server's settings for each connection.
     session: BTreeMap<&'static str, String>,
     tls: tls::Wanted,
+    /// The keywords that have a value, which the environment then leaves alone.
+    given: BTreeSet<String>,
+}
+
+/// Who speaks TLS to a server whose certificate is not to be verified.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Handshake {
+    BySqlx,
+    ByRelay,
 }
 
 /// Why one setting cannot be used.
@@ -85,8 +100,11 @@ impl Session {
     }
 }
 
-pub(crate) fn pool(address: &str) -> Result<(PgPool, Arc<Session>), AddressError> {
-    let Wanted { pool, mut server, mut session, tls } = match scheme(address) {
+pub(crate) fn pool(
+    address: &str,
+    handshake: Handshake,
+) -> Result<(PgPool, Arc<Session>), AddressError> {
+    let mut wanted = match scheme(address) {
         Some(_) => libpq::url(address)?,
         // A host by itself is in both forms, and only Npgsql's may have a port in it.
         None if is_libpq(address) && address.contains(char::is_whitespace) => {
@@ -95,6 +113,8 @@ pub(crate) fn pool(address: &str) -> Result<(PgPool, Arc<Session>), AddressError
         None if address.starts_with("dbname=") => libpq::keywords(address)?,
         None => npgsql::connection_string(address)?,
     };
+    environment::fill_in(&mut wanted)?;
+    let Wanted { pool, mut server, mut session, tls, .. } = wanted;
     let number = server.get("hostaddr").cloned().or(env::var("PGHOSTADDR").ok());
     if let Some(number) = &number {
         server.entry("host".into()).or_insert(number.clone());
@@ -104,7 +124,7 @@ pub(crate) fn pool(address: &str) -> Result<(PgPool, Arc<Session>), AddressError
     if let Some(zone) = server.get_options().and_then(time_zone).or(env::var("PGTZ").ok()) {
         session.entry("timezone").or_insert(zone);
     }
-    let (server, _relay) = tls.apply(server, number)?;
+    let (server, _relay) = tls.apply(server, number, handshake)?;
     let session = Arc::new(Session { settings: session, _relay });
     let shared = session.clone();
     // The store itself tests a connection that has been idle, and replaces one that is broken.

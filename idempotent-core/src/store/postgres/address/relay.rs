@@ -1,11 +1,15 @@
-//! TLS to a server whose issuer is pinned.
+//! TLS to a server whose issuer is pinned, or with a version 1 certificate.
 //!
-//! sqlx trusts the system's issuers beside a given one, and takes no stream of ours. So it connects
-//! to a Unix socket that serves only this process, and the keeper's thread speaks TLS for it.
+//! sqlx trusts the system's issuers beside a given one, refuses version 1, and takes no stream of
+//! ours. So it connects to a Unix socket that serves only this process, and the keeper's thread
+//! speaks TLS for it.
 
 use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};
 
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject};
+use rustls::{
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
 use sqlx::postgres::PgConnectOptions;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
@@ -16,10 +20,12 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::tls::Wanted;
 use crate::{
-    store::{postgres::errors::TLS_FAILED, tls::Trust},
-    thread,
+    runtime,
+    store::{
+        postgres::errors::TLS_FAILED,
+        tls::{Trust, provider},
+    },
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -52,23 +58,38 @@ fn certificates(setting: &str) -> io::Result<Vec<CertificateDer<'static>>> {
     all.ok().filter(|all| !all.is_empty()).ok_or_else(none)
 }
 
+/// rustls's own way to load one would refuse version 1, which only the server has to read.
+fn client_identity(certificate: &str, key: &str) -> io::Result<SingleCertAndKey> {
+    let key = PrivateKeyDer::from_pem_slice(&pem(key)?)
+        .map_err(|_| io::Error::other("`sslkey` holds no plain key in PEM form"))?;
+    let provider = provider().ok_or_else(|| io::Error::other("there is no TLS provider"))?;
+    let key = provider.key_provider.load_private_key(key).map_err(io::Error::other)?;
+    let identity = CertifiedKey::new(certificates(certificate)?, key);
+    if identity.keys_match() == Err(rustls::InconsistentKeys::KeyMismatch.into()) {
+        return Err(io::Error::other("`sslkey` is not the key of `sslcert`"));
+    }
+    Ok(identity.into())
+}
+
 impl Relay {
-    /// Also gives the folder that sqlx is to connect to.
+    /// Trusts the issuers in the file `pinned`, or else anyone. Also gives the folder that sqlx is
+    /// to connect to.
     pub fn start(
-        wanted: &Wanted,
+        certificate: Option<&str>,
+        key: Option<&str>,
+        pinned: Option<&str>,
         checks_name: bool,
         server: &PgConnectOptions,
         number: Option<String>,
     ) -> io::Result<(Self, PathBuf)> {
-        let issuers = certificates(wanted.root.as_deref().unwrap_or_default())?;
-        let config = Trust::Pinned { issuers, checks_name }.config()?;
-        let config = match (&wanted.certificate, &wanted.key) {
+        let trust = match pinned {
+            Some(file) => Trust::Pinned { issuers: certificates(file)?, checks_name },
+            None => Trust::Anyone,
+        };
+        let config = trust.config()?;
+        let config = match (certificate, key) {
             (Some(certificate), Some(key)) => {
-                let key = PrivateKeyDer::from_pem_slice(&pem(key)?)
-                    .map_err(|_| io::Error::other("`sslkey` holds no plain key in PEM form"))?;
-                config
-                    .with_client_auth_cert(certificates(certificate)?, key)
-                    .map_err(io::Error::other)?
+                config.with_client_cert_resolver(Arc::new(client_identity(certificate, key)?))
             }
             (None, None) => config.with_no_client_auth(),
             _ => return Err(io::Error::other("give both `sslcert` and `sslkey`")),
@@ -89,7 +110,7 @@ impl Relay {
         if folder.is_absolute() {
             fs::create_dir(&folder)?;
         }
-        let keeper = thread::runtime().map_err(io::Error::other)?;
+        let keeper = runtime::keeper().map_err(|no_thread| no_thread.0)?;
         let _on_keeper = keeper.enter();
         let listener = UnixListener::bind(folder.join(format!(".s.PGSQL.{port}")))?;
         let _listening = AbortOnDropHandle::new(keeper.spawn(server.listen(listener)));

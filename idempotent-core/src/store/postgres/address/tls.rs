@@ -1,12 +1,10 @@
 //! How much protection an address asks for, and how it is given.
 
-use std::env;
-
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 
 #[cfg(all(unix, feature = "tls"))]
 pub(super) use super::relay::Relay;
-use super::{Fault, invalid, is_among};
+use super::{Fault, Handshake, environment::usual_file, invalid, is_among};
 use crate::store::address::{AddressError, flag};
 
 #[cfg(not(all(unix, feature = "tls")))]
@@ -31,7 +29,7 @@ pub(super) struct Wanted {
     binds_channel: Option<bool>,
     has_key_password: bool,
     /// The names of files.
-    pub root: Option<String>,
+    root: Option<String>,
     pub certificate: Option<String>,
     pub key: Option<String>,
 }
@@ -83,22 +81,19 @@ impl Wanted {
         Ok(())
     }
 
-    /// libpq and Npgsql both take from the environment what the address does not say.
-    fn fill_in(&mut self) -> Result<(), AddressError> {
-        for (is_missing, variable, name) in [
-            (self.mode.is_none(), "PGSSLMODE", "sslmode"),
-            (self.binds_channel.is_none(), "PGCHANNELBINDING", "channel_binding"),
-            (self.root.is_none(), "PGSSLROOTCERT", "sslrootcert"),
-            (self.certificate.is_none(), "PGSSLCERT", "sslcert"),
-            (self.key.is_none(), "PGSSLKEY", "sslkey"),
-        ] {
-            if let Some(value) = env::var(variable).ok().filter(|it| is_missing && !it.is_empty()) {
-                self.set(name, &value).map_err(|fault| fault.about(variable, false))?;
-            }
+    /// Finds the default issuer, and refuses the files that cannot have their effect.
+    fn check_files(&mut self, is_off: bool) -> Result<(), AddressError> {
+        self.root = self.root.take().or_else(|| usual_file("root.crt"));
+        // libpq reads the list whenever it has an issuer's file.
+        let has_issuer = self.root.as_ref().is_some_and(|it| it != "system");
+        if has_issuer
+            && !is_off
+            && let Some(list) = usual_file("root.crl")
+        {
+            let fix = "no revocation list is read, so move it away, and trust only issuers \
+                       that have revoked nothing";
+            return Err(Fault::Unsupported(fix).about(&list, false));
         }
-        let usual = env::home_dir().map(|home| home.join(".postgresql/root.crt"));
-        let usual = usual.filter(|file| file.exists()).map(|file| file.display().to_string());
-        self.root = self.root.take().or(usual);
         match self.has_key_password && self.key.is_some() {
             true => Err(Fault::Unsupported("decrypt the key's file").about("sslpassword", false)),
             false => Ok(()),
@@ -134,20 +129,32 @@ impl Wanted {
         mut self,
         mut server: PgConnectOptions,
         number: Option<String>,
+        handshake: Handshake,
     ) -> Result<(PgConnectOptions, Option<Relay>), AddressError> {
-        self.fill_in()?;
-        let mode =
-            self.mode(server.get_socket().is_some() || server.get_host().starts_with('/'))?;
+        let is_socket = server.get_socket().is_some() || server.get_host().starts_with('/');
+        self.check_files(is_socket || self.mode == Some(Mode::Disable))?;
+        let mode = self.mode(is_socket)?;
         if mode >= Mode::Require && !cfg!(feature = "tls") {
             return Err(AddressError::needs_feature("PostgreSQL", "TLS", "tls"));
         }
-        if mode >= Mode::VerifyCa && self.root.is_some() {
-            #[cfg(not(all(unix, feature = "tls")))]
+        let pinned = self.root.as_deref().filter(|_| mode >= Mode::VerifyCa);
+        #[cfg(not(all(unix, feature = "tls")))]
+        if pinned.is_some() {
             return Err(invalid("a root certificate of your own is supported only on Unix"));
-            #[cfg(all(unix, feature = "tls"))]
-            return Relay::start(&self, mode == Mode::VerifyFull, &server, number)
-                .map(|(relay, at)| (server.socket(at).ssl_mode(PgSslMode::Disable), Some(relay)))
-                .map_err(|error| invalid(format_args!("cannot set up TLS: {error}")));
+        }
+        #[cfg(all(unix, feature = "tls"))]
+        if pinned.is_some() || handshake == Handshake::ByRelay && mode < Mode::VerifyCa {
+            let (certificate, key) = (self.certificate.as_deref(), self.key.as_deref());
+            return Relay::start(
+                certificate,
+                key,
+                pinned,
+                mode == Mode::VerifyFull,
+                &server,
+                number,
+            )
+            .map(|(relay, at)| (server.socket(at).ssl_mode(PgSslMode::Disable), Some(relay)))
+            .map_err(|error| invalid(format_args!("cannot set up TLS: {error}")));
         }
         // sqlx has read the variables itself, and takes a certificate's text there too.
         let is_file = |it: &String| !it.contains("-----BEGIN");

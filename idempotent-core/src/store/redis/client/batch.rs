@@ -11,7 +11,11 @@ use futures::future::{Either, select};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{connection::Toward, session::Session};
+use super::{
+    connection::{Connection, Toward},
+    keyspace::Keyspace,
+    recent::Recent,
+};
 use crate::store::redis::{
     command::{Command, Form, shared_script},
     errors::failed,
@@ -29,8 +33,12 @@ const ENOUGH_CALLS: usize = 16;
 const REPLICA_WAIT_MS: u32 = 500;
 
 /// A session's unsent batches. Each has a task, which sends the oldest.
-#[derive(Default)]
 pub(super) struct Batches {
+    connection: Connection,
+    /// If not 0, this is for claims that have landed. Each batch writes them again and ends with a
+    /// `WAIT` for this many replicas, which covers only its own connection's writes.
+    replicas: u32,
+    pub proofs: Recent<Keyspace>,
     unsent: Mutex<VecDeque<Batch>>,
     /// `WAIT` blocks its connection, so the next batch gathers meanwhile.
     waiting: tokio::sync::Mutex<()>,
@@ -48,14 +56,19 @@ struct Batch {
     bytes: usize,
 }
 
-impl Session {
+impl Batches {
+    pub fn new(connection: Connection, replicas: u32) -> Arc<Self> {
+        let (unsent, waiting) = Default::default();
+        Arc::new(Self { connection, replicas, proofs: Recent::new(), unsent, waiting })
+    }
+
+    pub fn waits(&self) -> bool {
+        self.replicas > 0
+    }
+
     /// Sends a command with the next batch.
-    pub(super) fn join(
-        self: &Arc<Self>,
-        command: &Arc<Command>,
-        form: Form,
-    ) -> oneshot::Receiver<Reply> {
-        let ((caller, reply), mut unsent) = (oneshot::channel(), self.batches.unsent.lock());
+    pub fn join(self: &Arc<Self>, command: &Arc<Command>, form: Form) -> oneshot::Receiver<Reply> {
+        let ((caller, reply), mut unsent) = (oneshot::channel(), self.unsent.lock());
         let batch = match unsent.back_mut() {
             Some(batch) if self.fits(batch, command) => batch,
             _ => {
@@ -79,7 +92,7 @@ impl Session {
     }
 
     async fn send_oldest(self: Arc<Self>) {
-        let Batches { unsent, waiting } = &self.batches;
+        let Self { unsent, waiting, .. } = &*self;
         let takes_turns = self.waits() && !self.connection.routes_by_itself();
         let _turn = if takes_turns { Some(waiting.lock().await) } else { None };
         if unsent.lock().front().is_some_and(|batch| batch.commands.len() < ENOUGH_CALLS) {

@@ -1,4 +1,4 @@
-//! What a server says of itself in `INFO`: whether it may evict, and whether it has a replica.
+//! What a server says of itself in `INFO`: whether it may evict or forget, and whether it has a replica.
 //!
 //! Each connection keeps its own answer, so the server behind a new one is asked before its first
 //! claim.
@@ -12,24 +12,21 @@ use std::{
 use deadpool_redis::redis::{self, RedisResult};
 use futures::{
     FutureExt,
-    future::{join_all, select, select_ok},
+    future::{select, select_ok},
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
-    Client,
     address::Host,
     connection::{Connection, Toward},
     layout::{Layout, ask_for_slots, slot_of},
+    placeholder::Placeholder,
     recent::{Ages, Recent},
     source::Source,
 };
 use crate::store::{
     Call, Purpose, StoreError,
-    redis::{
-        errors::{failed, is_passing, unsent},
-        scan,
-    },
+    redis::errors::{failed, is_passing},
     within,
 };
 
@@ -57,38 +54,87 @@ pub(crate) struct Facts {
     pub was_told: bool,
     pub is_cluster: bool,
     evicts_by: Option<Arc<str>>,
-    /// Whether a replica is past its first copy, and so can acknowledge a write.
-    pub has_replica: bool,
+    /// Whether it is a primary with no append-only file.
+    is_only_in_memory: bool,
+    replica: Replica,
+}
+
+/// The best of a primary's replicas.
+#[derive(Clone, Default)]
+enum Replica {
+    #[default]
+    Untold,
+    None,
+    /// It is making its first copy, and so cannot acknowledge a write.
+    Syncing,
+    Placeholder(Arc<Placeholder>),
+    InStep,
 }
 
 impl Facts {
-    fn read(info: &str) -> Self {
+    fn read(info: &str, source: &Source, host: &Host) -> Self {
         let field = |name| info.lines().find_map(|line| line.strip_prefix(name));
         let has_limit = field("maxmemory:") != Some("0");
         let sent = field("master_repl_offset:").and_then(|it| it.parse::<u64>().ok());
-        let is_in_step = |line: &str| {
-            line.starts_with("slave")
-                && line.contains(",state=online,")
-                && (!line.contains(",offset=0,") || sent.is_some_and(|it| it < FIRST_BYTES))
-        };
+        let is_online = |line: &str| line.contains(",state=online,");
+        let has_copy =
+            |line: &str| !line.contains(",offset=0,") || sent.is_some_and(|it| it < FIRST_BYTES);
+        let has_address = |line: &str| !line.contains("ip=0.0.0.0,") && !line.contains(",port=0,");
         // A replica's refusal of the claim is what leads to the new primary.
         let is_primary = field("role:") != Some("slave");
         let policy = field("maxmemory_policy:").filter(|_| is_primary);
+        let listed = || info.lines().filter(|it| it.starts_with("slave") && it.contains(",state="));
+        let is_made_up = listed().any(|it| is_online(it) && !has_address(it));
+        let replica = match field("connected_slaves:") {
+            _ if !is_primary => Replica::Untold,
+            _ if listed().any(|it| is_online(it) && has_address(it) && has_copy(it)) => {
+                Replica::InStep
+            }
+            Some("0") => Replica::None,
+            None if !is_made_up => Replica::Untold,
+            _ if is_made_up || listed().next().is_none() => {
+                let run_id = field("run_id:").unwrap_or_default();
+                Replica::Placeholder(source.placeholders.of(host, run_id))
+            }
+            _ => Replica::Syncing,
+        };
         Self {
             was_told: true,
             is_cluster: field("cluster_enabled:") == Some("1"),
             evicts_by: policy.filter(|it| has_limit && *it != "noeviction").map(Arc::from),
-            has_replica: is_primary && info.lines().any(is_in_step),
+            is_only_in_memory: is_primary && field("aof_enabled:") == Some("0"),
+            replica,
         }
     }
 
-    /// Refuses new work if the server may evict, and the service has not accepted that.
+    /// Whether a replica may acknowledge a write.
+    pub fn has_replica(&self) -> bool {
+        match &self.replica {
+            Replica::InStep => true,
+            Replica::Placeholder(it) => !it.is_absent(Instant::now()),
+            Replica::Untold | Replica::None | Replica::Syncing => false,
+        }
+    }
+
+    pub(super) fn placeholder(&self) -> Option<&Placeholder> {
+        if let Replica::Placeholder(it) = &self.replica { Some(it) } else { None }
+    }
+
+    /// Whether it has neither an append-only file nor a replica.
+    fn is_volatile(&self) -> bool {
+        self.is_only_in_memory
+            && matches!(self.replica, Replica::None | Replica::Placeholder(_))
+            && !self.has_replica()
+    }
+
+    /// Refuses new work if the server may lose it, and the service has not accepted that.
     pub fn admit(&self, call: &Call<'_>) -> Result<(), StoreError> {
         match self.evicts_by.as_ref().filter(|_| call.needs_keeping()) {
             Some(policy) => Err(StoreError::evicting(
                 &format!("Redis with `maxmemory-policy {policy}`"),
                 "set the policy to `noeviction`",
             )),
+            None if call.needs_durability() && self.is_volatile() => Err(StoreError::volatile()),
             None => Ok(()),
         }
     }
@@ -110,7 +156,7 @@ impl Ages for Arc<Layout> {
 pub(super) fn must_last(call: &Call<'_>) -> bool {
     match call.purpose {
         Purpose::Claim => call.action.record().is_some_and(|(claim, _)| claim.hold),
-        purpose => matches!(purpose, Purpose::Accept | Purpose::Finish),
+        purpose => purpose.is_submit() || matches!(purpose, Purpose::Accept | Purpose::Finish),
     }
 }
 
@@ -147,7 +193,9 @@ impl Survey {
         };
         let ask = || layout(connection.clone(), self.host.clone());
         let layout = self.layout.get("slots", ask).await?;
-        self.facts.get(&layout.owner(|| slot).to_string(), || info(connection.clone(), slot)).await
+        let owner = layout.owner(|| slot);
+        let ask = || info(self.source.clone(), owner.clone(), connection.clone(), slot);
+        self.facts.get(&owner.to_string(), ask).await
     }
 
     pub fn forget(&self) {
@@ -156,9 +204,17 @@ impl Survey {
 }
 
 /// Managed servers allow `INFO` where they forbid `CONFIG`.
-async fn info(connection: Connection, slot: u16) -> RedisResult<Facts> {
+async fn info(
+    source: Arc<Source>,
+    host: Host,
+    connection: Connection,
+    slot: u16,
+) -> RedisResult<Facts> {
     match connection.ask(&redis::cmd("INFO"), Toward::Slot(slot)).await {
-        Ok(reply) => Ok(Facts::read(&redis::from_redis_value::<String>(reply).unwrap_or_default())),
+        Ok(reply) => {
+            let info = redis::from_redis_value::<String>(reply).unwrap_or_default();
+            Ok(Facts::read(&info, &source, &host))
+        }
         Err(error) if is_passing(&error) => Err(error),
         Err(_) => Ok(Facts::default()),
     }
@@ -176,7 +232,7 @@ async fn ask_with_care(
         false => within(SPARE_LIMIT, source.open(&host)).await.ok(),
     };
     let asked = async {
-        match info(spare.unwrap_or_else(|| connection.clone()), 0).await {
+        match info(source.clone(), host, spare.unwrap_or_else(|| connection.clone()), 0).await {
             Err(error) if error.code().is_none() => {
                 connection.ping().await.map(|_| Facts::default())
             }
@@ -207,34 +263,4 @@ async fn layout(connection: Connection, host: Host) -> RedisResult<Arc<Layout>> 
     let (slots, _) = select_ok((0..12).map(ask).map(FutureExt::boxed)).await?;
     let unknown = |_| failed("the Cluster did not tell its slots");
     Layout::of_cluster(&slots, &host).map(Arc::new).map_err(unknown)
-}
-
-impl Client {
-    /// The engine's ping needs only one shard to take its probe. So a primary that may evict fails
-    /// every probe, and one that is down fails none.
-    pub async fn check_probe(&self, call: &Call<'_>) -> Result<(), StoreError> {
-        if call.purpose != Purpose::Probe || !call.needs_keeping() {
-            return Ok(());
-        }
-        let primaries = async {
-            match &self.router().nodes().await?[..] {
-                [only] if self.facts_at(&only.host, 0).await?.is_cluster => {
-                    scan::primaries(self, call.id.prefix()).await
-                }
-                nodes => Ok(nodes.iter().map(|node| (node.host.clone(), 0)).collect()),
-            }
-        };
-        let limit = call.terms.limit / 4;
-        let primaries = within(limit, primaries.boxed()).await.unwrap_or_default();
-        let mut all = Vec::new();
-        for (host, slot) in &primaries {
-            all.push(within(limit, self.facts_at(host, *slot)));
-        }
-        join_all(all).await.iter().flatten().try_for_each(|facts| facts.admit(call))
-    }
-
-    pub async fn facts_at(&self, host: &Host, slot: u16) -> Result<Facts, StoreError> {
-        let session = self.router().node_at(host).general.session().await?;
-        session.survey.facts(&session.connection, Toward::Slot(slot)).await.map_err(unsent)
-    }
 }

@@ -10,14 +10,10 @@ use futures::FutureExt;
 use uuid::Uuid;
 
 use super::{
-    Client,
     connection::{Connection, Toward},
     recent::{Ages, Recent},
 };
-use crate::store::{
-    StoreError,
-    redis::errors::{says, unsent},
-};
+use crate::store::redis::errors::says;
 
 const PROBES: usize = 32;
 
@@ -38,34 +34,23 @@ impl Ages for Keyspace {
     }
 }
 
-impl Client {
-    /// What the server has shown about names with these beginnings.
-    pub async fn keyspace(&self, stems: &[&str]) -> Result<Keyspace, StoreError> {
-        let node = self.router().node(b"").await?;
-        if self.topology.is_cluster() {
-            return Ok(Keyspace::Cluster);
-        }
-        let (session, subject) = (node.general.session().await?, stems.join("\n"));
-        let ask = || probe(session.connection.clone(), names(stems));
-        let proved = session.proofs.get(&subject, ask).await;
-        // A server that takes no writes just now keeps its last verdict.
-        let verdict =
-            proved.or_else(|error| session.proofs.last(&subject).map(|it| it.0).ok_or(error));
-        verdict.map_err(unsent).inspect_err(|_| node.general.doubt(&session))
-    }
-}
-
 impl Recent<Keyspace> {
+    /// What the server has shown about names with this beginning.
+    pub async fn verdict(&self, connection: &Connection, stem: &str) -> RedisResult<Keyspace> {
+        let proved = self.get(stem, || probe(connection.clone(), names(stem))).await;
+        // A server that takes no writes just now keeps its last verdict.
+        proved.or_else(|error| self.last(stem).map(|it| it.0).ok_or(error))
+    }
+
     /// Whether a prefix has lately shown to be one keyspace. It never waits.
     pub fn is_one(&self, connection: &Connection, prefix: &str) -> bool {
-        let proved = self.get(prefix, || probe(connection.clone(), names(&[prefix])));
+        let proved = self.get(prefix, || probe(connection.clone(), names(prefix)));
         matches!(proved.now_or_never(), Some(Ok(Keyspace::One)))
     }
 }
 
-fn names(stems: &[&str]) -> Vec<String> {
-    let name = |stem| format!("{stem}:probe-{}", Uuid::new_v4().simple());
-    stems.iter().cycle().take(PROBES).map(name).collect()
+fn names(stem: &str) -> Vec<String> {
+    (0..PROBES).map(|_| format!("{stem}:probe-{}", Uuid::new_v4().simple())).collect()
 }
 
 /// Redis Enterprise puts `ERR` before it.

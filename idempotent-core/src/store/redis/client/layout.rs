@@ -180,9 +180,11 @@ pub(super) async fn of_named_node(
     named: &Host,
     known: Option<&Layout>,
 ) -> Result<Layout, StoreError> {
-    match within(PATIENCE, told_by(dialler, named)).await {
+    let knows_others = known.is_some_and(|it| it.nodes.len() > 1);
+    let told = told_by(dialler, named);
+    match if knows_others { within(PATIENCE, told).await } else { told.await } {
         Ok(Layout { nodes, .. }) => Ok(Layout { nodes, ..Layout::one(named.clone()) }),
-        Err(_) if known.is_some_and(|it| it.nodes.len() > 1) => of_cluster(dialler, known).await,
+        Err(_) if knows_others => of_cluster(dialler, known).await,
         Err(_) => Ok(Layout::one(named.clone())),
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     Handshake, address::Host, connection::Toward, facts::Survey, handshake, layout::role_of,
-    node::Window, session::Session, source::Source,
+    session::Session, source::Source, window::Window,
 };
 use crate::store::{
     StoreError,
@@ -53,6 +53,10 @@ impl Link {
 
     pub fn is_open(&self) -> bool {
         self.sessions.lock().open.is_some()
+    }
+
+    pub fn open_session(&self) -> Option<Arc<Session>> {
+        self.sessions.lock().open.clone()
     }
 
     pub async fn session(self: &Arc<Self>) -> Result<Arc<Session>, StoreError> {

@@ -13,6 +13,7 @@ pub(super) mod layout;
 mod link;
 mod node;
 pub(super) mod passwords;
+mod placeholder;
 mod recent;
 mod router;
 mod send;
@@ -21,6 +22,7 @@ pub(super) mod source;
 #[cfg(feature = "tls")]
 mod tls;
 mod topology;
+mod window;
 
 use std::{sync::Arc, time::Duration};
 
@@ -33,7 +35,10 @@ use thread_local::ThreadLocal;
 use tokio::runtime;
 
 pub(crate) use self::keyspace::Keyspace;
-use self::{node::Node, router::Router, source::Source, topology::Topology};
+use self::{
+    address::Host, connection::Toward, facts::Facts, node::Node, router::Router, source::Source,
+    topology::Topology,
+};
 use super::errors::unsent;
 use crate::store::{StoreError, within};
 
@@ -65,6 +70,29 @@ impl Client {
         let nodes = router.nodes().await?;
         let pings = Vec::from_iter(nodes.iter().map(|node| ping(&router, node).boxed()));
         select_ok(pings).await.map(drop).inspect_err(|_| router.doubt())
+    }
+
+    /// Whether one script can see all the names that begin with `stem`.
+    pub async fn keyspace(&self, stem: &str) -> Result<Keyspace, StoreError> {
+        let node = self.router().node(b"").await?;
+        if self.topology.is_cluster() {
+            return Ok(Keyspace::Cluster);
+        }
+        let session = node.general.session().await?;
+        let verdict = session.batches.proofs.verdict(&session.connection, stem).await;
+        verdict.map_err(unsent).inspect_err(|_| node.general.doubt(&session))
+    }
+
+    /// Whether the server has lately shown that one script sees all of a prefix. It never waits.
+    pub fn is_one_keyspace(&self, prefix: &str) -> bool {
+        let node = self.router().known_node(b"").filter(|_| !self.topology.is_cluster());
+        let session = node.and_then(|node| node.general.open_session());
+        session.is_some_and(|it| it.batches.proofs.is_one(&it.connection, prefix))
+    }
+
+    pub async fn facts_at(&self, host: &Host, slot: u16) -> Result<Facts, StoreError> {
+        let session = self.router().node_at(host).general.session().await?;
+        session.survey.facts(&session.connection, Toward::Slot(slot)).await.map_err(unsent)
     }
 }
 

@@ -91,6 +91,9 @@ impl Sending<'_> {
         let prepare = async {
             let (link, room) = node.room(call.purpose, self.command.size()).await;
             let session = link.session().await?;
+            if self.router.topology.is_unexplored() {
+                Box::pin(self.explore(link, &session)).await?;
+            }
             let facts = match session.survey.facts_for(call) {
                 Some(facts) => facts,
                 None => Box::pin(self.facts(link, &session)).await?,
@@ -101,9 +104,9 @@ impl Sending<'_> {
                 true => node.replicas.waiting_session().await?,
                 false => None,
             };
-            Ok::<_, Failure>((link, room, session, waiting))
+            Ok::<_, Failure>((link, room, session, waiting, facts))
         };
-        let (link, room, session, waiting) = self.queued(pin!(prepare)).await?;
+        let (link, room, session, waiting, facts) = self.queued(pin!(prepare)).await?;
         let watch = self.router.watch(link, &session);
         let reply = session.send(&self.command, self.is_asking, &mut self.may_have_landed).await;
         watch.end(&reply);
@@ -112,9 +115,20 @@ impl Sending<'_> {
         drop(room);
 
         match waiting.filter(|_| reply == Value::Int(1)) {
-            Some(waiting) => Box::pin(self.wait_for_replicas(node, link, waiting)).await,
+            Some(waiting) => Box::pin(self.wait_for_replicas(node, link, waiting, facts)).await,
             None => Ok(reply),
         }
+    }
+
+    /// Learns the other nodes, if the one server in the address is in a Cluster. It may have failed
+    /// by the next call, and then only they know who took its place.
+    async fn explore(&self, link: &Arc<Link>, session: &Arc<Session>) -> Result<(), Failure> {
+        if self.facts(link, session).await?.is_cluster {
+            self.router.read_again().await?;
+        } else {
+            self.router.topology.note_explored();
+        }
+        Ok(())
     }
 
     /// Repeats a write that has landed by way of `link`, on the session that waits.
@@ -123,18 +137,22 @@ impl Sending<'_> {
         node: &Node,
         link: &Arc<Link>,
         waiting: Arc<Session>,
+        facts: Facts,
     ) -> Result<Value, Failure> {
         self.may_have_landed = true;
         let watch = self.router.watch(&node.replicas, &waiting);
         let waited = waiting.send(&self.command, self.is_asking, &mut self.may_have_landed).await;
         watch.end(&waited);
         match &waited {
-            // The replica that did not answer may have just gone.
+            Ok(_) if let Some(placeholder) = facts.placeholder() => placeholder.note_answer(),
+            // The replica that did not answer may have just gone, or never have been there.
             Err(error) if error.kind() == ErrorKind::Client => {
                 let session = self.queued(pin!(link.session())).await?;
                 session.survey.forget();
                 let facts = self.queued(pin!(self.facts(link, &session))).await?;
+                node.note_silence(&facts);
                 if !node.waits_for_replicas(self.call, &facts) {
+                    facts.admit(self.call)?;
                     return Ok(Value::Int(1));
                 }
             }
@@ -169,7 +187,7 @@ impl Sending<'_> {
                 }
                 self.route_again().await
             }
-            Failure::Unsent(error) if error.is_eviction => Err(error),
+            Failure::Unsent(error) if error.may_lose() => Err(error),
             // Only another node can do better.
             Failure::Unsent(error) => {
                 self.router.doubt();

@@ -8,9 +8,7 @@ use std::sync::{
 use deadpool_redis::redis::{RedisResult, Value};
 use tokio::time::Instant;
 
-use super::{
-    batch::Batches, connection::Connection, facts::Survey, keyspace::Keyspace, recent::Recent,
-};
+use super::{batch::Batches, connection::Connection, facts::Survey};
 use crate::store::redis::{
     command::{Command, Form, Shortcut},
     errors::failed,
@@ -19,31 +17,27 @@ use crate::store::redis::{
 pub(crate) struct Session {
     pub connection: Connection,
     pub opened_at: Instant,
-    pub(super) proofs: Recent<Keyspace>,
     pub(super) survey: Survey,
-    pub(super) batches: Batches,
-    /// If not 0, this is for claims that have landed. Each batch writes them again and ends with a
-    /// `WAIT` for this many replicas, which covers only its own connection's writes.
-    pub replicas: u32,
+    pub(super) batches: Arc<Batches>,
     /// By [`Shortcut`], whether the server has answered it with a syntax error.
     lacks: [AtomicBool; 2],
 }
 
 impl Session {
     pub(super) fn new(connection: Connection, replicas: u32, survey: Survey) -> Arc<Self> {
-        let (opened_at, proofs) = (Instant::now(), Recent::new());
-        let (batches, lacks) = Default::default();
-        Arc::new(Self { connection, opened_at, proofs, survey, batches, replicas, lacks })
+        let batches = Batches::new(connection.clone(), replicas);
+        let (opened_at, lacks) = (Instant::now(), Default::default());
+        Arc::new(Self { connection, opened_at, survey, batches, lacks })
     }
 
     pub fn waits(&self) -> bool {
-        self.replicas > 0
+        self.batches.waits()
     }
 
     /// Sends a command in its cheapest form, and then in surer ones until a reply decides it.
     /// Sets `may_have_landed` if a form that failed may have written.
     pub async fn send(
-        self: &Arc<Self>,
+        &self,
         command: &Arc<Command>,
         is_asking: bool,
         may_have_landed: &mut bool,
@@ -56,7 +50,7 @@ impl Session {
             form => form,
         };
         loop {
-            let reply = self.join(command, form).await;
+            let reply = self.batches.join(command, form).await;
             let Some(reply) = reply.map_err(|_| failed("the runtime is stopping"))?? else {
                 // On its own, it gets an error of its own.
                 (form, *may_have_landed) = (Form::Alone, true);

@@ -5,7 +5,7 @@ use std::{sync::atomic::AtomicBool, time::Duration};
 use deadpool::managed::Manager as _;
 use deadpool_redis::redis::{RedisResult, aio::MultiplexedConnection};
 
-use super::{address::Host, connection::Connection, dial::Dialler};
+use super::{address::Host, connection::Connection, dial::Dialler, placeholder::Placeholders};
 use crate::store::{StoreError, redis::errors::unsent};
 
 /// The engine's time limit decides, so a pool's own (500 ms) is moved out of the way.
@@ -33,11 +33,13 @@ pub(crate) struct Source {
     pub tells: AtomicBool,
     /// Whether an `INFO` has said that its server is in a Cluster.
     pub is_in_cluster: AtomicBool,
+    pub placeholders: Placeholders,
 }
 
 impl Source {
     pub fn new(via: Via, replicas: Option<u32>) -> Self {
-        Self { via, replicas, tells: false.into(), is_in_cluster: false.into() }
+        let (tells, is_in_cluster, placeholders) = Default::default();
+        Self { via, replicas, tells, is_in_cluster, placeholders }
     }
 
     /// Whether another looks the server's name up, so that only a new connection shows a move.
@@ -83,7 +85,7 @@ impl Source {
             // Sentinels. On a worker that blocks, it would stop every other thread.
             #[cfg(feature = "sentinel")]
             Via::SentinelPool(pool) => {
-                let (pool, keeper) = (pool.clone(), crate::thread::runtime()?);
+                let (pool, keeper) = (pool.clone(), crate::runtime::keeper()?);
                 let task = keeper.spawn(async move { pool.manager().create().await });
                 let task = tokio_util::task::AbortOnDropHandle::new(task);
                 node(task.await.map_err(StoreError::unavailable)?)

@@ -31,6 +31,7 @@ const LIST_NODES_EVERY: Duration = Duration::from_secs(10);
 pub(crate) struct Topology {
     pub source: Arc<Source>,
     is_cluster: AtomicBool,
+    is_unexplored: AtomicBool,
     first_asked: OnceLock<Instant>,
     /// With the time at which it was asked for.
     latest: RwLock<Option<(Arc<Layout>, Instant)>>,
@@ -39,8 +40,13 @@ pub(crate) struct Topology {
 impl Topology {
     pub fn new(source: Source) -> Self {
         let is_cluster = source.is_cluster_pool().into();
+        let names_one_server = match &source.via {
+            Via::Address(dialler) => dialler.address.hosts.len() == 1 && !source.has_sentinels(),
+            _ => false,
+        };
+        let is_unexplored = (cfg!(feature = "cluster") && names_one_server).into();
         let (first_asked, latest) = Default::default();
-        Self { source: Arc::new(source), is_cluster, first_asked, latest }
+        Self { source: Arc::new(source), is_cluster, is_unexplored, first_asked, latest }
     }
 
     pub fn latest(&self) -> Option<(Arc<Layout>, Instant)> {
@@ -49,6 +55,15 @@ impl Topology {
 
     pub fn is_cluster(&self) -> bool {
         self.is_cluster.load(Relaxed)
+    }
+
+    /// Whether the one server in the address may have other nodes that it was never asked for.
+    pub(super) fn is_unexplored(&self) -> bool {
+        self.is_unexplored.load(Relaxed)
+    }
+
+    pub(super) fn note_explored(&self) {
+        self.is_unexplored.store(false, Relaxed);
     }
 
     fn follows_nodes(&self) -> bool {
@@ -88,7 +103,9 @@ impl Topology {
     pub(super) async fn read(&self, sentinels: &Sentinels) -> Result<(), StoreError> {
         let (known, asked) = (self.latest(), Instant::now());
         self.first_asked.get_or_init(|| asked);
+        let explores = self.is_unexplored() && self.follows_nodes();
         if let Some((known, at)) = &known
+            && !explores
             && at.elapsed() < FRESH_FOR
             && known.is_cluster == self.is_cluster()
         {
@@ -105,6 +122,9 @@ impl Topology {
                 return Err(StoreError::unavailable("the Sentinels that answered are behind"));
             }
             latest => *latest = Some((Arc::new(layout), asked)),
+        }
+        if explores {
+            self.note_explored();
         }
         Ok(())
     }

@@ -85,7 +85,9 @@ async fn backlog(count: web::Path<u32>, idempotency: web::Data<Idempotency>) -> 
     let work = async |attempt, value| {
         our_steps(attempt, value).await.inspect(|_| _ = DONE.fetch_add(1, Relaxed))
     };
-    let submitter = idempotency.task("backlog", work).concurrency(0).start();
+    // A name is started once on each `Idempotency`.
+    let apart = Idempotency::connect(store_address().map_err(failed)?).await.map_err(failed)?;
+    let submitter = apart.task("backlog", work).concurrency(0).start();
     let submits = stream::iter(0..*count).map(|key| submitter.submit(key, &0));
     submits.buffer_unordered(64).try_collect::<()>().await?;
 
@@ -119,10 +121,14 @@ async fn launch_dbos(address: &str) -> anyhow::Result<(DBOS, Workflow)> {
     Ok((dbos, workflow))
 }
 
+fn store_address() -> Result<String, env::VarError> {
+    env::var("STORE").and_then(|it| if it == "redis" { env::var("REDIS_URL") } else { Ok(it) })
+}
+
 #[actix_web::main]
 async fn main() -> anyhow::Result<()> {
-    let (redis, store) = (env::var("REDIS_URL")?, env::var("STORE")?);
-    let store = if store == "redis" { redis.clone() } else { store };
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let (redis, store) = (env::var("REDIS_URL")?, store_address()?);
     let (old, new) = (Idempotency::connect(&redis).await?, Idempotency::connect(&store).await?);
     let moving = Idempotency::connect(&store).await?.moving_from(old.clone());
     let task = web::Data::new(new.task("steps", our_steps).start());

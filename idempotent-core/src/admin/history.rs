@@ -1,0 +1,203 @@
+//! Who settled or erased what, when and why.
+//!
+//! An event is written before its action and confirmed after it, so one whose reply was lost is
+//! there too.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use futures::{
+    TryStreamExt,
+    future::{ready, try_join_all},
+    stream::BoxStream,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Admin, describe::read_each};
+use crate::{
+    policy::DAY,
+    records::{
+        Records,
+        index::{HISTORIES, HISTORY},
+        own,
+    },
+    request::id::Hash,
+    store::{
+        Action, Purpose, RecordId, StoreError,
+        index::{Entry, Op, Share, due_in},
+    },
+};
+
+const KEEP: Duration = Duration::from_secs(30 * DAY.as_secs());
+const MAX_TEXT_BYTES: usize = 500;
+
+/// What a person or a reconciler did. It serializes as its name in lower case.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum EventKind {
+    /// A key was given its result.
+    Resolve,
+    /// A key was freed, or a task was given new attempts.
+    Release,
+    /// A key's record was deleted.
+    Forget,
+    /// A caller's results were removed.
+    Erase,
+}
+
+/// One entry of the history. It holds no response.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// What was done.
+    pub kind: EventKind,
+    /// When, by the clock of the server that did it.
+    pub at: SystemTime,
+    /// The staff member, or the name that was given to `acting_as`. Otherwise empty.
+    pub who: String,
+    /// The reason that was given, or empty.
+    pub why: String,
+    /// The name of the record, except for an erasure.
+    pub record: Option<String>,
+    /// The record's operation, where it said.
+    pub operation: Option<String>,
+    /// For an erasure: whose, and how many records it has changed.
+    pub erased: Option<(Value, u64)>,
+    /// False if the store failed meanwhile, so that it may have happened in part or not at all.
+    pub is_confirmed: bool,
+}
+
+/// On whose behalf an engine settles and erases.
+#[derive(Clone, Default)]
+pub(crate) struct Actor {
+    pub who: String,
+    pub why: String,
+    /// Whether the same action on the same outcome is a second click, and no new event.
+    pub repeats: bool,
+}
+
+impl Actor {
+    pub fn new(who: &str, why: &str) -> Self {
+        let cut = |text: &str| text[..text.floor_char_boundary(MAX_TEXT_BYTES)].trim().to_owned();
+        Self { who: cut(who), why: cut(why), repeats: false }
+    }
+
+    pub fn event(&self, kind: EventKind) -> Event {
+        let (at, who, why) = (SystemTime::now(), self.who.clone(), self.why.clone());
+        Event {
+            kind,
+            at,
+            who,
+            why,
+            record: None,
+            operation: None,
+            erased: None,
+            is_confirmed: false,
+        }
+    }
+}
+
+fn ticket_of(record: Hash) -> u64 {
+    u64::from_be_bytes(std::array::from_fn(|at| record[at]))
+}
+
+/// An event whose action is under way.
+pub(crate) struct Intent<'a> {
+    records: &'a Records,
+    id: RecordId,
+    event: Event,
+}
+
+impl<'a> Intent<'a> {
+    /// `about` has the records on whose pages it shows. A store that is full or has no index must
+    /// not keep a key from being settled, so only one that may be down fails this.
+    pub async fn write(
+        admin: &'a Admin,
+        key: Uuid,
+        event: Event,
+        about: &[Hash],
+    ) -> Result<Self, StoreError> {
+        let intent = Self { records: &admin.records, id: own::id(&admin.records, key)?, event };
+        match intent.enter(about).await {
+            Err(error) if error.may_have_landed => return Err(error),
+            Err(error) if !error.is_out_of_reach() => {
+                tracing::warn!(error = error.to_string(), "an action is missing from the history");
+            }
+            _ => {}
+        }
+        Ok(intent)
+    }
+
+    async fn enter(&self, about: &[Hash]) -> Result<(), StoreError> {
+        let (records, first) =
+            (self.records, |old: Option<&Event>| old.is_none().then(|| self.event.clone()));
+        let at =
+            own::change(records, &self.id, KEEP, first).await?.map_or(self.event.at, |it| it.at);
+        let newest_first = !(at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64);
+        let places = about
+            .iter()
+            .map(|&record| (HISTORIES, ticket_of(record)))
+            .chain([(HISTORY, newest_first)]);
+        let put = |(list, ticket)| {
+            records.put(Entry { list, ticket, hash: self.id.hash() }, due_in(KEEP), Purpose::Other)
+        };
+        try_join_all(Vec::from_iter(places.map(put))).await?;
+        // Each event clears away more entries than it adds.
+        let shares = [HISTORY, HISTORIES].map(|list| Share { list, most: 8, put_off_by: 60_000 });
+        for (expired, _) in records.index(Op::Take(shares.into()), Purpose::Other).await?.entries {
+            records.index(Op::Remove(expired), Purpose::Other).await?;
+        }
+        Ok(())
+    }
+
+    /// Says how the action ended. If that fails, the event stays unconfirmed.
+    pub async fn end(self, is_confirmed: bool, erased: u64) {
+        let change = |old: Option<&Event>| {
+            let mut event = Event { is_confirmed, ..old.unwrap_or(&self.event).clone() };
+            event.erased.iter_mut().for_each(|(_, count)| *count = erased);
+            Some(event)
+        };
+        let _ = own::change(self.records, &self.id, KEEP, change).await;
+    }
+
+    /// Someone else was first. Returns whether that was an earlier click.
+    pub async fn withdraw(self) -> Result<bool, StoreError> {
+        let Some((event, revision)) = own::read::<Event>(self.records, &self.id).await? else {
+            return Ok(false);
+        };
+        if !event.is_confirmed && event.at == self.event.at {
+            self.records
+                .call(&self.id, Action::Delete(Some(revision)), Purpose::Other, None)
+                .await?;
+        }
+        Ok(event.is_confirmed)
+    }
+}
+
+pub(crate) async fn event(records: &Records, id: &RecordId) -> Result<Option<Event>, StoreError> {
+    match own::read(records, id).await {
+        // Its key has been retired.
+        Err(error) if error.is_unreadable() => Ok(None),
+        read => Ok(read?.map(|(event, _)| event)),
+    }
+}
+
+/// All events up to a Unix time in microseconds, the newest first.
+pub(crate) fn until(records: &Records, time: u64) -> BoxStream<'_, Result<Event, StoreError>> {
+    events(records, Entry { ticket: !time, ..Entry::first_of(HISTORY) })
+}
+
+/// One record's events, in no order.
+pub(crate) fn of(records: &Records, record: Hash) -> BoxStream<'_, Result<Event, StoreError>> {
+    events(records, Entry { ticket: ticket_of(record), ..Entry::first_of(HISTORIES) })
+}
+
+fn events(records: &Records, from: Entry) -> BoxStream<'_, Result<Event, StoreError>> {
+    let is_wanted =
+        move |(it, _): &(Entry, _)| ready(Ok(from.list == HISTORY || it.ticket == from.ticket));
+    read_each(records.entries(from).try_take_while(is_wanted), move |(entry, _)| async move {
+        event(records, &RecordId::from_hash(&records.prefix, entry.hash)).await
+    })
+}

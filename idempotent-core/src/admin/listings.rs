@@ -1,0 +1,93 @@
+//! Lists of unfinished work: all of it by a walk, and what needs a person from the index.
+
+use std::{collections::HashSet, future::ready};
+
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
+
+use super::{
+    Admin,
+    describe::{Described, describe, look_at, overdue_tasks, read_each},
+    status::Unfinished,
+    sweep::{self, Asker},
+};
+use crate::{
+    records::{
+        Records,
+        index::{self, HOLDS, KINDS, STRANDED_AFTER},
+    },
+    store::{
+        Listing, Purpose, StoreError,
+        index::{Entry, List, Op, due_in},
+    },
+};
+
+fn once_each(listed: Described<'_>) -> Described<'_> {
+    let mut seen = HashSet::new();
+    listed.try_filter(move |it| ready(seen.insert(it.id.hash()))).boxed()
+}
+
+pub(crate) fn unfinished<'a>(records: &'a Records, listing: &'a Listing) -> Described<'a> {
+    once_each(read_each(records.list(listing), move |id| async move {
+        describe(records, &id, records.get(&id).await).await
+    }))
+}
+
+/// All work that holds or is stranded. Where there is no index, all that is unfinished.
+pub(crate) fn watched(admin: &Admin) -> Described<'_> {
+    let Admin { records, unfinished: listing, .. } = admin;
+    let choose = async move {
+        if !is_index_whole(admin, Asker::Caller).await? {
+            return Ok(unfinished(records, listing));
+        }
+        let mut all =
+            of_list(records, Entry::first_of(HOLDS)).chain(overdue_tasks(records)).boxed();
+        for (list, _) in kinds(admin).await?.into_iter().filter(|(_, is_taken)| !is_taken) {
+            let stranded =
+                |task: Unfinished| ready(Ok(task.stranded_if_due_before(-due_in(STRANDED_AFTER))));
+            all =
+                all.chain(of_list(records, Entry::first_of(list)).try_filter_map(stranded)).boxed();
+        }
+        Ok::<_, StoreError>(once_each(all))
+    };
+    choose.try_flatten_stream().boxed()
+}
+
+/// False where the store must be walked instead.
+pub(crate) async fn is_index_whole(admin: &Admin, asker: Asker) -> Result<bool, StoreError> {
+    match sweep::at_least_once(&admin.records, &admin.keeper, asker).await {
+        Ok(()) => Ok(true),
+        // A store that is full takes no new records, and is when a list is needed most.
+        Err(error) if error.is_out_of_reach() || !error.may_have_landed => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+fn of_list(records: &Records, from: Entry) -> Described<'_> {
+    read_each(records.entries(from), move |(entry, _)| look_at(records, entry))
+}
+
+/// Each list of tasks, and whether a server takes from it.
+pub(crate) async fn kinds(admin: &Admin) -> Result<Vec<(List, bool)>, StoreError> {
+    let all: Vec<_> = admin.records.entries(Entry::first_of(KINDS)).try_collect().await?;
+    let is_taken = |list| {
+        admin.board.takes(list)
+            || all.iter().any(|&(it, due_in)| it == index::kind(list, true) && due_in > 0)
+    };
+    let mut kinds = Vec::from_iter(all.iter().map(|(it, _)| (it.ticket, is_taken(it.ticket))));
+    kinds.dedup();
+    Ok(kinds)
+}
+
+/// How many tasks could start now.
+pub(crate) async fn tasks_due(admin: &Admin) -> Result<u64, StoreError> {
+    let mut due = 0;
+    for (list, _) in kinds(admin).await? {
+        due += admin.records.index(Op::Count(list), Purpose::Other).await?.count;
+    }
+    Ok(due)
+}
+
+/// What needs a person.
+pub(crate) fn held(admin: &Admin) -> Described<'_> {
+    watched(admin).try_filter(|it| ready(it.is_held())).boxed()
+}

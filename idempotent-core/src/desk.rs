@@ -1,0 +1,167 @@
+//! What the dashboard needs beyond the public calls. It may change in any release.
+
+use std::{collections::BTreeSet, future::ready, sync::Arc};
+
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::{
+    Refusal,
+    admin::{
+        Admin,
+        decide::Settlement,
+        describe::{look_at, read_each},
+        erasure::{self, Walked},
+        history::{self, Actor, Event},
+        listings,
+        status::Unfinished,
+    },
+    api::Engine,
+    policy::MAX_TIME,
+    records::{lookup::Lookup, own},
+    store::{Action, Purpose, index::Entry},
+};
+
+/// Clients choose the methods, so there is an end.
+const MOST_OPERATIONS: usize = 1024;
+
+/// What the servers that have a dashboard share through the store.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Directory {
+    /// Where a search looks for a key.
+    pub operations: BTreeSet<String>,
+    secret: [u8; 32],
+}
+
+impl Directory {
+    /// A text that only a page of the dashboard can have given this person.
+    pub fn token_for(&self, staff: &str) -> blake3::Hash {
+        blake3::keyed_hash(&self.secret, staff.as_bytes())
+    }
+}
+
+/// An engine, as the dashboard uses it.
+#[derive(Clone, Copy)]
+pub struct Desk<'a>(pub &'a Engine);
+
+impl<'a> Desk<'a> {
+    /// All work that holds, whether it is running or held, and the tasks that need a person.
+    pub fn watched(self) -> impl Stream<Item = Result<Unfinished, Refusal>> + 'a {
+        listings::watched(&self.0.admin).err_into()
+    }
+
+    /// The engine, for a job of the dashboard's own that may run on a store that evicts.
+    pub fn allowing_eviction(self) -> Engine {
+        let mut engine = self.0.clone();
+        Arc::make_mut(&mut engine.core.records).terms.allows_eviction = true;
+        engine
+    }
+
+    /// `lookup`, for only the outcome that `shown` is for.
+    pub fn as_listed(mut lookup: Lookup, shown: &Lookup) -> Lookup {
+        lookup.listed = shown.listed;
+        lookup
+    }
+
+    /// How many tasks could start now.
+    pub async fn tasks_due(self) -> Result<u64, Refusal> {
+        Ok(listings::tasks_due(&self.0.admin).await?)
+    }
+
+    /// The tasks that wait or run, from a place on. Each comes with its own place.
+    pub async fn tasks(
+        self,
+        from: &str,
+        most: usize,
+    ) -> Result<Vec<(String, Unfinished)>, Refusal> {
+        let (records, from) =
+            (&*self.0.admin.records, Entry::from_hex(from).unwrap_or(Entry::first_of(0)));
+        let kinds = listings::kinds(&self.0.admin)
+            .await?
+            .into_iter()
+            .filter(|(list, _)| *list >= from.list);
+        let starts = Vec::from_iter(kinds.map(|(list, _)| from.max(Entry::first_of(list))));
+        let entries = stream::iter(starts).flat_map(|from| records.entries(from));
+        let tasks = read_each(entries, |(entry, _)| async move {
+            Ok(look_at(records, entry).await?.map(|task| (entry.to_hex(), task)))
+        });
+        Ok(tasks.try_filter(|(_, task)| ready(!task.is_held())).take(most).try_collect().await?)
+    }
+
+    /// Resolves or releases, and gives the key of the event. A second click gives the first's.
+    pub async fn settle(
+        self,
+        lookup: &Lookup,
+        settlement: Settlement,
+    ) -> Result<Option<String>, Refusal> {
+        let actor = Arc::new(Actor { repeats: true, ..Actor::clone(&self.0.admin.actor) });
+        let settled = Admin { actor, ..self.0.admin.clone() }.settle(lookup, settlement).await?;
+        Ok(settled.map(|key| key.to_string()))
+    }
+
+    /// The event that [`settle`](Self::settle) gave this key for.
+    pub async fn event(self, key: &str) -> Result<Option<Event>, Refusal> {
+        let Ok(key) = Uuid::try_parse(key) else { return Ok(None) };
+        Ok(history::event(&self.0.admin.records, &own::id(&self.0.admin.records, key)?).await?)
+    }
+
+    /// All events, the newest first, from this Unix time in microseconds back.
+    pub fn history(self, until: Option<u64>) -> impl Stream<Item = Result<Event, Refusal>> + 'a {
+        history::until(&self.0.admin.records, until.unwrap_or(u64::MAX)).err_into()
+    }
+
+    /// One record's events, the newest first.
+    pub async fn history_of(self, lookup: &Lookup) -> Result<Vec<Event>, Refusal> {
+        let hash = lookup.id(&self.0.admin.records.prefix)?.hash();
+        let mut events: Vec<_> = history::of(&self.0.admin.records, hash).try_collect().await?;
+        events.sort_by_key(|event| std::cmp::Reverse(event.at));
+        Ok(events)
+    }
+
+    /// The name of the record that a lookup is for.
+    pub fn name_of(self, lookup: &Lookup) -> Result<String, Refusal> {
+        Ok(lookup.id(&self.0.admin.records.prefix)?.name())
+    }
+
+    /// Whether a result for this operation is checked against its type.
+    pub fn checks_results_of(self, operation: &str) -> bool {
+        self.0.admin.readers.knows(operation)
+    }
+
+    /// What erasing each of these callers would do, from one walk.
+    pub async fn preview(self, callers: &[Value]) -> Result<Walked, Refusal> {
+        let callers = callers.iter().map(erasure::caller_of).collect::<Result<_, _>>()?;
+        Ok(erasure::walk(&self.0.admin, callers, false).await)
+    }
+
+    /// The directory, once it has these operations too.
+    pub async fn directory(self, operations: &BTreeSet<String>) -> Result<Directory, Refusal> {
+        let records = &self.0.admin.records;
+        let id = own::id(records, own::key(records, &[b"directory"]))?;
+        let add = |old: Option<&Directory>| {
+            let secret = || {
+                *blake3::hash(&[Uuid::new_v4(), Uuid::new_v4()].map(Uuid::into_bytes).concat())
+                    .as_bytes()
+            };
+            let mut new = old
+                .cloned()
+                .unwrap_or_else(|| Directory { secret: secret(), ..Directory::default() });
+            let room = MOST_OPERATIONS.saturating_sub(new.operations.len());
+            let added = Vec::from_iter(operations.difference(&new.operations).take(room).cloned());
+            let is_changed = old.is_none() || !added.is_empty();
+            new.operations.extend(added);
+            is_changed.then_some(new)
+        };
+        let directory = match own::change(records, &id, MAX_TIME, add).await {
+            // Its key has been retired.
+            Err(error) if error.is_unreadable() => {
+                records.call(&id, Action::Delete(None), Purpose::Other, None).await?;
+                own::change(records, &id, MAX_TIME, add).await
+            }
+            directory => directory,
+        };
+        Ok(directory?.unwrap_or_default())
+    }
+}

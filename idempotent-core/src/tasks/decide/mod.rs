@@ -1,0 +1,174 @@
+//! Whether a task is a repeat, runs, waits or is parked. Nothing here reads a clock or calls a store.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{
+    RefusalCode,
+    engine::decide::{
+        Bid, origin, retain,
+        task::{Cause, age, brought_up_to_date, deaths, tries},
+    },
+    policy::{DAY, Policy},
+    record::{Assignment, Fit, Record, Revision, State, TaskState},
+    request::{Identity, Target},
+    store::{Stored, index::due_in},
+};
+
+/// One death is a deploy or a lost machine. After this many in a row, the task may be their cause.
+const SUSPECT_AFTER: u32 = 2;
+/// How many suspects run together, from that death on. One that dies alone is the cause.
+pub const SUSPECTS_AT_ONCE: [u32; 3] = [16, 4, 1];
+const MOST_DEATHS: u32 = SUSPECT_AFTER + SUSPECTS_AT_ONCE.len() as u32;
+
+/// How long other servers have to take an input that one could not read. It covers a rolling deploy.
+const MISFIT_FOR: Duration = Duration::from_mins(5);
+
+/// A task's first record.
+pub fn untried(identity: &Identity, policy: &Policy, bid: Bid, input: Bytes) -> Stored {
+    let (target, revision) = (&identity.key, Revision { token: bid.token, sequence: 0 });
+    let mut record = Record::new(revision, Some(target.checks), State::Released);
+    (record.attempt, record.marks, record.note) = (0, target.marks, identity.note.clone());
+    record.task = Some(Box::new(Assignment::new(bid.token, 0, input)));
+    retain(&mut record, target, policy);
+    record.origin = Some(origin(identity, target, &record, bid.unix_millis));
+    let keep = record.retention;
+    Stored::new(record, keep)
+}
+
+/// What makes a submit a repeat of the task that has its key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sameness {
+    /// The service chose the key, so only the input can tell.
+    ByInput,
+    /// The key was derived from a request, and so stands for that request whatever the input.
+    ByKey,
+}
+
+/// Whether a submit that meets this record is a repeat of the task that it is.
+pub fn on_repeat(target: &Target, sameness: Sameness, found: &Record) -> Result<(), RefusalCode> {
+    if found.is_vacant() {
+        return Err(RefusalCode::InProgress);
+    }
+    let is_task = found.task.is_some() || found.response().is_some();
+    let is_same_input = found.checks == Some(target.checks);
+    // A derived key does not rest on cookies, so two users can meet on one.
+    let is_anothers = target.marks.credentials.differ_from(found.marks.credentials) == Some(true);
+    if is_task && !is_anothers && (is_same_input || sameness == Sameness::ByKey) {
+        Ok(())
+    } else {
+        Err(RefusalCode::RequestMismatch)
+    }
+}
+
+/// What a server does about a task whose entry is due.
+#[derive(Debug, PartialEq)]
+pub enum Due {
+    Run,
+    /// It may have killed its last servers, so at most this many such tasks run together.
+    RunApart(u32),
+    /// With the cause, unless its last error is that.
+    Park(Option<Cause>),
+    /// It has ended, runs, waits or is parked. Only its entry is out of date.
+    Leave,
+}
+
+pub fn on_due(found: &Stored, policy: &Policy) -> Due {
+    let record = &*found.record;
+    let is_abandoned = match found.task_state() {
+        None | Some(TaskState::Running | TaskState::Parked) => return Due::Leave,
+        Some(TaskState::Untried | TaskState::Retrying) if found.due_in() > 0 => return Due::Leave,
+        Some(state) => state == TaskState::Abandoned,
+    };
+    let (tries, deaths) = (tries(record), deaths(found));
+    let holds = (record.hold || policy.holds()) && found.is_unknown();
+    if holds || tries >= policy.attempts || deaths >= MOST_DEATHS {
+        let ran_apart = deaths > 1 && !holds;
+        let cause = if ran_apart { Cause::KillsItsServer } else { Cause::ServerStopped };
+        Due::Park(is_abandoned.then_some(cause))
+    } else if age(found).is_some_and(|age| age > DAY) {
+        Due::Park(Some(Cause::TooOld))
+    } else if deaths > 0 && tries + 1 == policy.attempts {
+        Due::RunApart(1)
+    } else if deaths >= SUSPECT_AFTER {
+        Due::RunApart(SUSPECTS_AT_ONCE[(deaths - SUSPECT_AFTER) as usize])
+    } else {
+        Due::Run
+    }
+}
+
+/// What a server does about a task that is due, by how its own type reads the input.
+#[derive(Debug, PartialEq)]
+pub enum Reading {
+    Run,
+    /// It is the first to doubt the input, which starts the time that other servers have.
+    Doubt,
+    LeaveToOthers,
+    Park(Cause),
+}
+
+pub fn on_input(found: &Stored, here: Fit) -> Reading {
+    let known = found.record.task.as_ref().map_or(Fit::Whole, |task| task.fit);
+    match here {
+        Fit::Whole | Fit::PartialAccepted => Reading::Run,
+        Fit::Partial if known == Fit::PartialAccepted => Reading::Run,
+        _ if !known.is_misfit() => Reading::Doubt,
+        _ if found.due_in() > -due_in(MISFIT_FOR) => Reading::LeaveToOthers,
+        Fit::Partial => Reading::Park(Cause::PartialInput),
+        Fit::Unreadable => Reading::Park(Cause::UnreadableInput),
+    }
+}
+
+/// A task whose input one server has found to be a misfit.
+pub fn doubted(found: &Stored, token: u64, fit: Fit) -> Record {
+    let mut record = Record::clone(&found.record);
+    record.revision = Revision { token, sequence: 0 };
+    record.task = brought_up_to_date(found).map(|task| Box::new(Assignment { fit, ..*task }));
+    if record.is_running() {
+        record.state = State::Unknown;
+    }
+    record
+}
+
+/// Work that waits for a person. The new token fences its last owner out.
+pub fn parked(old: &Record, token: u64, cause: Option<Cause>) -> Record {
+    let revision = Revision { token, sequence: 0 };
+    let mut record = Record { revision, state: State::Unknown, hold: true, ..old.clone() };
+    if let Some(task) = &mut record.task {
+        // A release accepts a dropped part only where the person was told of it.
+        task.fit = match cause {
+            Some(Cause::PartialInput) => Fit::Partial,
+            _ if task.fit.is_misfit() => Fit::Whole,
+            _ => task.fit,
+        };
+        if let Some(cause) = cause {
+            task.note_error(cause.as_str());
+        }
+    }
+    record
+}
+
+/// A task that a person has given new attempts.
+pub(crate) fn released(old: &Record, token: u64) -> Record {
+    let renewed = |task: &Assignment| Assignment {
+        error: task.error.clone(),
+        step_error: task.step_error.clone(),
+        fit: match task.fit {
+            Fit::Partial | Fit::PartialAccepted => Fit::PartialAccepted,
+            Fit::Whole | Fit::Unreadable => Fit::Whole,
+        },
+        ..Assignment::new(token, old.attempt, task.input.clone())
+    };
+    Record {
+        revision: Revision { token, sequence: 0 },
+        state: State::Released,
+        hold: false,
+        follows_unknown: old.attempt > 0,
+        task: old.task.as_deref().map(renewed).map(Box::new),
+        ..old.clone()
+    }
+}

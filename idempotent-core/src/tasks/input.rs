@@ -1,0 +1,132 @@
+//! Whether this server's type reads a stored input whole. Another version of the service may have
+//! written it, and serde drops in silence a field that it does not know.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, Hash, RandomState},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::record::{Fit, results};
+
+/// A string, number or boolean, as two hashes. Its path has no positions, since a set's order varies.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Leaf {
+    path: u64,
+    value: u64,
+}
+
+/// Reads the input, writes it again, and looks for what is gone. A null says nothing, and may go.
+pub(crate) fn fit<I: Serialize + DeserializeOwned>(stored: &[u8]) -> Fit {
+    let Ok(input) = results::read::<I>(stored) else { return Fit::Unreadable };
+    let write = || serde_json::to_vec(&input).unwrap_or_default();
+    let (written, hasher) = (write(), RandomState::new());
+    if written == stored {
+        return Fit::Whole;
+    }
+    let (Some(before), Some(after)) = (leaves(stored, &hasher), leaves(&written, &hasher)) else {
+        return Fit::Partial;
+    };
+    let (lost, gained) = (without(&before, &after, |it| it), without(&after, &before, |it| it));
+    let has_new_names = || without(&lost, &gained, |it| it.value).is_empty() && !skips::<I>(stored);
+    // As a field that encrypts itself is.
+    let is_written_afresh =
+        || without(&lost, &gained, |it| it.path).is_empty() && write() != written;
+    if lost.is_empty() || has_new_names() || is_written_afresh() {
+        Fit::Whole
+    } else {
+        Fit::Partial
+    }
+}
+
+/// It cannot see into a flattened field or a tagged enum, so it does not do alone.
+fn skips<I: DeserializeOwned>(json: &[u8]) -> bool {
+    let (mut reader, mut has_skipped) = (serde_json::Deserializer::from_slice(json), false);
+    let _: Result<I, _> = serde_ignored::deserialize(&mut reader, |_| has_skipped = true);
+    has_skipped
+}
+
+fn leaves(json: &[u8], hasher: &RandomState) -> Option<Vec<Leaf>> {
+    let (mut leaves, mut to_visit) = (Vec::new(), vec![(0, serde_json::from_slice(json).ok()?)]);
+    while let Some((path, value)) = to_visit.pop() {
+        match value {
+            Value::Null => {}
+            Value::Array(items) => to_visit.extend(items.into_iter().map(|item| (path, item))),
+            Value::Object(fields) => to_visit
+                .extend(fields.into_iter().map(|(name, it)| (hasher.hash_one((path, name)), it))),
+            // An integer that is read as a float is the same number.
+            plain => {
+                let value = hasher.hash_one(plain.to_string().trim_end_matches(".0"));
+                leaves.push(Leaf { path, value });
+            }
+        }
+    }
+    Some(leaves)
+}
+
+/// What is left of `leaves`, once each of `others` has taken away one that has the same `key`.
+fn without<K: Eq + Hash>(leaves: &[Leaf], others: &[Leaf], key: fn(Leaf) -> K) -> Vec<Leaf> {
+    let mut counts = HashMap::<K, usize>::new();
+    for &other in others {
+        *counts.entry(key(other)).or_default() += 1;
+    }
+    let is_left = |leaf: &Leaf| match counts.get_mut(&key(*leaf)) {
+        Some(count @ 1..) => {
+            *count -= 1;
+            false
+        }
+        _ => true,
+    };
+    leaves.iter().copied().filter(is_left).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use serde::Deserialize;
+
+    use super::*;
+
+    #[derive(Deserialize, Serialize)]
+    struct Order {
+        #[serde(alias = "price")]
+        cents: f64,
+        #[serde(default)]
+        tip: u32,
+        #[serde(default)]
+        seats: BTreeSet<u32>,
+        pay: Option<Pay>,
+    }
+
+    #[derive(Deserialize, Serialize)]
+    #[serde(tag = "by")]
+    enum Pay {
+        Card {
+            last: u32,
+        },
+        #[serde(other)]
+        Other,
+    }
+
+    #[test]
+    fn an_input_fits_if_nothing_that_it_says_is_lost() {
+        for (stored, expected) in [
+            (r#"{"cents":5}"#, Fit::Whole),
+            (r#"{"price":5}"#, Fit::Whole),
+            (r#"{"cents":5,"seats":[2,1]}"#, Fit::Whole),
+            (r#"{"cents":5,"discount":null}"#, Fit::Whole),
+            (r#"{"cents":5,"pay":{"by":"Card","last":7}}"#, Fit::Whole),
+            (r#"{"cents":5,"discount":10}"#, Fit::Partial),
+            (r#"{"cents":5,"discount":0}"#, Fit::Partial),
+            (r#"{"cents":5,"seats":[1,1]}"#, Fit::Partial),
+            (r#"{"cents":5,"pay":{"by":"Card","last":7,"limit":9}}"#, Fit::Partial),
+            (r#"{"cents":5,"pay":{"by":"Voucher"}}"#, Fit::Partial),
+            (r#"{"cents":"5"}"#, Fit::Unreadable),
+        ] {
+            assert_eq!(fit::<Order>(stored.as_bytes()), expected, "{stored}");
+        }
+    }
+}

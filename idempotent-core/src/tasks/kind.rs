@@ -1,0 +1,69 @@
+//! One name of tasks, as this server has declared it.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use compact_str::CompactString;
+use futures::future::{BoxFuture, LocalBoxFuture, Shared};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
+
+use super::{
+    decide::SUSPECTS_AT_ONCE,
+    place::{Room, Signals},
+};
+use crate::{
+    engine::{Core, attempt::Attempt},
+    policy::Policy,
+    record::{Fit, Response},
+    request::id::Hash,
+    store::{StoreError, index::List},
+};
+
+pub(crate) struct Kind {
+    pub core: Core,
+    pub roster: Arc<Roster>,
+    pub signals: Arc<Signals>,
+    pub name: CompactString,
+    pub policy: Policy,
+    pub list: List,
+    pub room: Arc<Room>,
+    pub fit: fn(&[u8]) -> Fit,
+    pub run: Box<Run>,
+    /// The attempts that run here. Each sender is dropped when its attempt has ended.
+    pub running: Mutex<HashMap<Hash, watch::Receiver<()>>>,
+    pub announcement: Mutex<Option<Announcement>>,
+}
+
+/// The work, on an input as JSON.
+pub(crate) type Run =
+    dyn Fn(Attempt, &[u8]) -> LocalBoxFuture<'static, Result<Response, Failure>> + Send + Sync;
+
+/// Why an attempt has no result to store, as text.
+pub(crate) enum Failure {
+    Error(String),
+    /// The work is done, so another attempt would not help.
+    ResultNotKept(String),
+}
+
+/// The latest announcement of a name, which all submits share, with its start.
+pub(crate) type Announcement = (Shared<BoxFuture<'static, Result<(), StoreError>>>, Instant);
+
+/// What an engine shares with all that are made from it, whatever their settings.
+pub(crate) struct Roster {
+    /// Each prefix and name that has been started.
+    pub started: Mutex<HashSet<(String, CompactString)>>,
+    /// Shared out among the tasks that may be what has killed their servers.
+    pub apart: Semaphore,
+}
+
+impl Default for Roster {
+    fn default() -> Self {
+        Self { started: Mutex::default(), apart: Semaphore::new(SUSPECTS_AT_ONCE[0] as usize) }
+    }
+}

@@ -1,0 +1,423 @@
+//! One attempt at a task, from its entry to its end.
+//!
+//! All up to the claim happens beside the threads for tasks, any of which may be blocked.
+
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures::{FutureExt, future::select};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::{Instrument, Span};
+
+use super::{
+    decide::{self, Due, Reading, SUSPECTS_AT_ONCE},
+    kind::{Failure, Kind},
+    place::Place,
+};
+use crate::{
+    Disposition,
+    engine::{
+        attempt::Attempt,
+        claim::{Claim, Race},
+        decide::{Doubt, Ending, Start, task::Cause},
+        driver::{Driver, Finding, Work},
+        guard::LeaseGuard,
+        lease::ClaimedRecords,
+        transaction,
+    },
+    record::{Fit, Record, Response, TaskState, holders_id, new_token},
+    records::{
+        index::{HOLDS, entry_for},
+        moving::duty,
+    },
+    request::{Identity, Target, id::Hash},
+    store::{
+        Action, Purpose, RecordId, StoreError, Stored,
+        index::{Entry, due_in},
+    },
+    telemetry::Trace,
+};
+
+/// A passing fault must not cost a whole lease.
+const SOON: Duration = Duration::from_secs(1);
+const AFTER_UNREADABLE: Duration = Duration::from_secs(30);
+
+/// A server that has just started cannot know whether the store has just come back.
+const NEWCOMER_FOR: Duration = Duration::from_secs(2);
+
+/// A suspect that has run for this long lets the next one start.
+const APART_FOR: Duration = Duration::from_secs(60);
+
+/// This server's leave to make one attempt. A drain waits for it.
+pub(crate) struct Admitted {
+    place: Arc<Place>,
+    _tokens: (TaskTrackerToken, Option<TaskTrackerToken>),
+}
+
+pub(crate) enum Started {
+    Under(LeaseGuard),
+    /// Another write came first. With what is there now.
+    Lost(Option<Stored>),
+}
+
+/// An attempt whose claim has landed, on its way to a thread.
+pub(crate) struct Claimed {
+    kind: Arc<Kind>,
+    guard: LeaseGuard,
+    admitted: Admitted,
+    running: Running,
+    /// The span of the submit, where that was in this process.
+    cause: Span,
+}
+
+/// Wakes those who wait here for an attempt, when it is dropped.
+struct Running {
+    kind: Arc<Kind>,
+    hash: Hash,
+    ended: watch::Sender<()>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let mut running = self.kind.running.lock();
+        if running.get(&self.hash).is_some_and(|it| it.same_channel(&self.ended.subscribe())) {
+            running.remove(&self.hash);
+        }
+    }
+}
+
+/// A task whose entry this server has taken.
+struct Taken {
+    entry: Entry,
+    identity: Identity,
+    stored: Stored,
+}
+
+impl Kind {
+    /// `None` during a drain, while saves are behind, and while every thread is blocked.
+    pub(crate) fn admit(&self, place: Arc<Place>) -> Option<Admitted> {
+        let (keeper, policy) = (&self.core.keeper, &self.policy);
+        let busy = keeper.admit(policy).filter(|_| self.core.check_room_for_tasks().is_ok())?;
+        let to_hand_back = (!policy.holds()).then(|| keeper.to_hand_back.token());
+        Some(Admitted { place, _tokens: (busy, to_hand_back) })
+    }
+
+    /// Sees to an entry that this server has taken. If that fails, the entry comes due again.
+    pub(crate) async fn pick_up(self: Arc<Self>, entry: Entry, place: Option<Arc<Place>>) {
+        let place = match place {
+            Some(place) => place,
+            None => self.room.place().await,
+        };
+        if let Err(error) = self.see_to(entry, place).await {
+            let (task, cause) = (self.name.as_str(), error.to_string());
+            tracing::warn!(task, error = cause, "could not pick up a task");
+            let pause = if error.is_unreadable() { AFTER_UNREADABLE } else { SOON };
+            let _ = self.put_off(entry, pause).await;
+        }
+    }
+
+    async fn put_off(&self, entry: Entry, time: Duration) -> Result<(), StoreError> {
+        self.core.records.put(entry, due_in(time), Purpose::Other).await
+    }
+
+    async fn see_to(self: &Arc<Self>, entry: Entry, place: Arc<Place>) -> Result<(), StoreError> {
+        let records = &self.core.records;
+        let Some(taken) = self.read(entry).await? else { return Ok(()) };
+        let Taken { identity, stored, .. } = &taken;
+        let is_newcomer =
+            self.signals.first_poll.get().is_none_or(|at| at.elapsed() < NEWCOMER_FOR);
+        if is_newcomer && stored.task_state() == Some(TaskState::Abandoned) {
+            return self.put_off(entry, SOON).await;
+        }
+        let suspects_at_once = match decide::on_due(stored, &self.policy) {
+            Due::Leave => return records.refile(entry, &identity.key.id, Some(stored)).await,
+            Due::Park(cause) => return self.park(&taken, cause).await,
+            Due::Run => None,
+            Due::RunApart(at_once) => Some(at_once),
+        };
+        // An attempt that has lost its lease, or that a person has ended, may not have stopped.
+        if records.owners.is_here(entry.hash) {
+            return match stored.due_in() < -due_in(self.policy.overdue_after) {
+                true => self.park(&taken, Some(Cause::StillBlocked)).await,
+                false => self.put_off(entry, SOON).await,
+            };
+        }
+        if self.room.is_crowded() && stored.record.parent.is_none() {
+            // It keeps its place meanwhile, or this server would race through the whole backlog.
+            sleep(SOON).await;
+            return self.put_off(entry, Duration::ZERO).await;
+        }
+        let fit = self.fit_of(&stored.record);
+        match decide::on_input(stored, fit) {
+            Reading::Run if let Some(at_once) = suspects_at_once => {
+                self.start_apart(taken, place, at_once).await
+            }
+            Reading::Run => self.start(taken, place).await.map(drop),
+            Reading::Doubt => self.doubt(&taken, fit).await,
+            Reading::LeaveToOthers => self.leave_to_others(&taken).await,
+            Reading::Park(cause) => self.park(&taken, Some(cause)).await,
+        }
+    }
+
+    /// `None` if the entry was out of date.
+    async fn read(&self, entry: Entry) -> Result<Option<Taken>, StoreError> {
+        let records = &self.core.records;
+        let id = RecordId::from_hash(&records.prefix, entry.hash);
+        let found = match records.get(&id).await {
+            // Another server may be able to read it. Meanwhile a person is told.
+            Err(error) if error.outline().is_some() => {
+                records.put(Entry { list: HOLDS, ..entry }, 0, Purpose::Other).await?;
+                return Err(error);
+            }
+            found => found?,
+        };
+        let own = found.as_ref().filter(|it| entry_for(&id, &it.record) == Some(entry));
+        match (own.and_then(|it| identity_of(&id, &it.record)), found) {
+            (Some(identity), Some(stored)) => Ok(Some(Taken { entry, identity, stored })),
+            (_, found) => records.refile(entry, &id, found.as_ref()).await.map(|()| None),
+        }
+    }
+
+    fn fit_of(&self, record: &Record) -> Fit {
+        let input = record.task.as_ref().map_or(&[][..], |task| &task.input);
+        catch_unwind(AssertUnwindSafe(|| (self.fit)(input))).unwrap_or(Fit::Unreadable)
+    }
+
+    async fn doubt(&self, taken: &Taken, fit: Fit) -> Result<(), StoreError> {
+        let doubted = decide::doubted(&taken.stored, new_token(SystemTime::now()), fit);
+        if self.replace(taken, &doubted).await? {
+            let (task, record) = (self.name.as_str(), taken.identity.key.id.name());
+            tracing::warn!(task, record, "cannot read a task's input whole: left to other servers");
+        }
+        self.leave_to_others(taken).await
+    }
+
+    /// The time varies, since this server might otherwise be the first to poll after it each time.
+    /// It comes from the store's clock, so that a simulation's seed can be played again.
+    async fn leave_to_others(&self, Taken { entry, stored, .. }: &Taken) -> Result<(), StoreError> {
+        let hash = blake3::hash(&[&entry.hash[..], &stored.due_in().to_be_bytes()].concat());
+        let millis = 250 + 8 * u64::from(hash.as_bytes()[0]);
+        self.put_off(*entry, Duration::from_millis(millis)).await
+    }
+
+    async fn park(&self, taken: &Taken, cause: Option<Cause>) -> Result<(), StoreError> {
+        let (records, id) = (&self.core.records, &taken.identity.key.id);
+        let parked = decide::parked(&taken.stored.record, new_token(SystemTime::now()), cause);
+        if self.replace(taken, &parked).await? {
+            self.tell_of_parking(id);
+        }
+        records.refile(taken.entry, id, records.get(id).await?.as_ref()).await
+    }
+
+    async fn replace(&self, taken: &Taken, new: &Record) -> Result<bool, StoreError> {
+        let replace = Action::Replace(taken.stored.record.revision, new, new.retention);
+        let id = &taken.identity.key.id;
+        Ok(self.core.records.call(id, replace, Purpose::Finish, None).await?.changed)
+    }
+
+    fn tell_of_parking(&self, id: &RecordId) {
+        tracing::error!(task = self.name.as_str(), record = ?id, "parked a task: it needs a person");
+    }
+
+    /// Suspects take turns, in ever smaller groups, until the one that kills the process is alone.
+    async fn start_apart(
+        self: &Arc<Self>,
+        taken: Taken,
+        place: Arc<Place>,
+        at_once: u32,
+    ) -> Result<(), StoreError> {
+        let share = self.roster.apart.acquire_many(SUSPECTS_AT_ONCE[0] / at_once);
+        let turn = timeout(self.policy.lease / 2, share);
+        let Ok(_turn) = place.lend_during(turn).await else {
+            return self.put_off(taken.entry, Duration::ZERO).await;
+        };
+        // Its age, and the time that it has left, were read before the wait.
+        let is_unchanged = |now: &Taken| now.stored.record == taken.stored.record;
+        match self.read(taken.entry).await? {
+            Some(now) if is_unchanged(&now) && !now.stored.is_live() => {
+                let (task, record) = (self.name.as_str(), now.identity.key.id.name());
+                tracing::warn!(
+                    task,
+                    record,
+                    at_once,
+                    "a task's servers died under it: it runs apart"
+                );
+                // What it waits for may be a suspect too.
+                let waits = place.began_waiting.clone().notified_owned();
+                if let Some(mut ended) = self.start(now, place).await? {
+                    let _ = timeout(APART_FOR, select(pin!(ended.changed()), pin!(waits))).await;
+                }
+                Ok(())
+            }
+            Some(now) => self.put_off(now.entry, SOON).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Gives what tells of the attempt's end, if there is an attempt.
+    async fn start(
+        self: &Arc<Self>,
+        Taken { entry, identity, stored }: Taken,
+        place: Arc<Place>,
+    ) -> Result<Option<watch::Receiver<()>>, StoreError> {
+        duty::check(&self.core.records).await?;
+        let Some(admitted) = self.admit(place) else {
+            return self.put_off(entry, Duration::ZERO).await.map(|()| None);
+        };
+        match self.claim(&identity, stored, Purpose::Accept).await? {
+            Started::Under(guard) => {
+                Ok(Some(self.hand_to_thread(&identity, guard, admitted, Span::none())))
+            }
+            Started::Lost(found) => {
+                self.core.records.refile(entry, &identity.key.id, found.as_ref()).await?;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Counts an attempt and starts its lease.
+    pub(crate) async fn claim(
+        &self,
+        identity: &Identity,
+        previous: Stored,
+        purpose: Purpose,
+    ) -> Result<Started, StoreError> {
+        let (core, policy, since) = (&self.core, &self.policy, Instant::now());
+        let mut claim =
+            Claim::new(core, (identity, &identity.key), policy, policy.holds(), Some(previous));
+        claim.purpose = purpose;
+        if let Race::Lost(found) = claim.write().await? {
+            return Ok(Started::Lost(found));
+        }
+        let is_in_doubt = claim.doubt() != Doubt::None;
+        let claims = ClaimedRecords {
+            since,
+            key: claim.into_record(),
+            business: None,
+            is_in_doubt,
+            are_filed: false,
+        };
+        let guard = LeaseGuard::start(core, policy, Some(identity), Some(claims));
+        guard.lease.note_here();
+        Ok(Started::Under(guard))
+    }
+
+    pub(crate) fn hand_to_thread(
+        self: &Arc<Self>,
+        identity: &Identity,
+        guard: LeaseGuard,
+        admitted: Admitted,
+        cause: Span,
+    ) -> watch::Receiver<()> {
+        let (hash, (ended, has_ended)) = (identity.key.id.hash(), watch::channel(()));
+        self.running.lock().insert(hash, has_ended.clone());
+        let running = Running { kind: self.clone(), hash, ended };
+        let claimed = Claimed { kind: self.clone(), guard, admitted, running, cause };
+        let keeper = self.core.keeper.clone();
+        self.core.keeper.spawn_beside_tasks(async move {
+            if let Err(unbegun) = keeper.begin_task(claimed, Claimed::run).await {
+                unbegun.give_back().await;
+            }
+        });
+        has_ended
+    }
+}
+
+impl Claimed {
+    async fn run(self) {
+        let Self { kind, guard, admitted, running, cause } = self;
+        let lease = guard.lease.clone();
+        let Some((id, claim)) = lease.claimed().next() else { return };
+        let trace = Trace::of_task(id, claim.attempt, &cause);
+        drop(cause);
+        let input = claim.task.as_ref().map_or(&[][..], |task| &task.input);
+        let mut work = Attempted { kind: &kind, input, result: None };
+        let attempt = async {
+            lease.make_sure("start").await?;
+            Driver::new(&kind.core, &kind.policy, &mut work).run(guard, Start::Run).await
+        };
+        let attempt = admitted.place.clone().around(attempt.instrument(trace.0.clone()));
+        if let Err(refusal) = attempt.await {
+            tracing::warn!(parent: &trace.0, ?refusal, "an attempt was cut short");
+        }
+        if work.result.is_none() && lease.is_parked() {
+            kind.tell_of_parking(id);
+        }
+        drop((running, admitted));
+    }
+
+    /// It costs no attempt, and is due again for any server.
+    async fn give_back(self) {
+        let task = self.kind.name.as_str();
+        tracing::warn!(task, "gave a task back: other tasks block every thread");
+        let fate = self.guard.lease.fate(Ending::NeverRan);
+        self.guard.finish(fate, None).await;
+    }
+}
+
+/// A task's record says whose it is.
+fn identity_of(found_as: &RecordId, record: &Record) -> Option<Identity> {
+    let (id, checks) = (holders_id(found_as, record)?, record.checks?);
+    let key = Target { id, checks, marks: record.marks, business_key: None };
+    Some(Identity { key, business: None, note: record.note.clone() })
+}
+
+/// A task's work, as the driver takes it.
+struct Attempted<'a> {
+    kind: &'a Kind,
+    input: &'a [u8],
+    result: Option<Response>,
+}
+
+impl Work for Attempted<'_> {
+    async fn recover(&mut self, _: &Attempt) -> Finding {
+        Finding::Unknown
+    }
+
+    async fn run(&mut self, attempt: &Attempt) -> Ending {
+        if self.kind.policy.reserves_connection
+            && let Err(refusal) = transaction::reserve(&attempt.0).await
+        {
+            attempt.0.note_error(&refusal.to_string());
+            return Ending::NeverRan;
+        }
+        let work = async { (self.kind.run)(attempt.clone(), self.input).await };
+        let (ending, error) = match AssertUnwindSafe(work).catch_unwind().await {
+            Ok(Ok(result)) => {
+                self.result = Some(result);
+                return Ending::Succeeded;
+            }
+            Ok(Err(Failure::Error(error))) => (Ending::Errored, error),
+            Ok(Err(Failure::ResultNotKept(cause))) => {
+                attempt.overrule(Disposition::Hold);
+                (
+                    Ending::Errored,
+                    format!("its work has ended, but its result is not kept: {cause}"),
+                )
+            }
+            Err(panic) => (Ending::Vanished, format!("it panicked: {}", message_of(&*panic))),
+        };
+        // The error may quote the input, so only the record has it.
+        tracing::warn!("an attempt at a task failed");
+        attempt.0.note_error(&error);
+        ending
+    }
+
+    async fn result(&mut self) -> Response {
+        self.result.clone().unwrap_or_else(|| Response::unavailable(200))
+    }
+}
+
+fn message_of(panic: &(dyn Any + Send)) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default()
+}

@@ -1,0 +1,15 @@
+//! Requests and responses, through the attribute, the filter and the dashboard.
+
+mod bodies;
+mod clients_leaving;
+mod composing;
+mod credentials;
+pub(crate) mod dashboard;
+mod deploys;
+mod filter;
+mod jobs;
+mod logs_metrics_and_openapi;
+mod path_parameters;
+mod replays;
+mod requests;
+mod uploads;

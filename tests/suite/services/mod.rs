@@ -1,0 +1,5 @@
+//! Whole services, in processes of their own.
+
+mod chaos;
+mod examples;
+mod processes;
