@@ -8,7 +8,7 @@ use futures::{
 
 use super::status::Unfinished;
 use crate::{
-    record::State,
+    record::{Kind, State, holders_id},
     records::{
         Records,
         index::{HOLDS, OVERDUE, entry_for},
@@ -43,10 +43,13 @@ where
 /// The business record that is the authority for a key's record, if it can be worked out.
 pub(crate) fn business_of(id: &RecordId, stored: &Stored) -> Option<RecordId> {
     let link = stored.record.business_key.as_ref()?;
-    match id.is_only_a_name() {
-        false => Some(id.business(&id.mask(link))),
-        true => Some(id.sibling(**stored.record.origin.as_ref()?.business.as_ref()?)),
-    }
+    let (prefix, holder) = (id.prefix(), holders_id(id, &stored.record));
+    Some(match id.source().or(holder.as_ref().and_then(RecordId::source)) {
+        Some(key) => RecordId::of(prefix, key.business(prefix, &key.secret.mask(link))),
+        None => {
+            RecordId::from_hash(prefix, stored.record.origin.as_ref()?.business.as_ref()?.hash())
+        }
+    })
 }
 
 /// It also clears away the entries of attempts that have ended.
@@ -93,13 +96,11 @@ pub(crate) async fn describe(
     read: Result<Option<Stored>, StoreError>,
 ) -> Result<Option<Unfinished>, StoreError> {
     // A held key must be counted, even if it can be shown only by its name.
-    let outline = read.as_ref().err().and_then(Stored::outline_in);
-    let own = match outline.filter(|it| !it.record.retention.is_zero()) {
-        Some(outline) => Some(outline),
-        None => readable(id, read)?,
+    let own = match &read {
+        Err(error) if error.outline().is_some_and(|it| it.is_dated) => Stored::outline_in(error),
+        _ => readable(id, read)?,
     };
-    // Only a ping writes a claim with no retention.
-    let Some(mut own) = own.filter(|it| !it.record.retention.is_zero()) else { return Ok(None) };
+    let Some(mut own) = own.filter(|it| it.record.kind() == Kind::Work) else { return Ok(None) };
     overdue::look_up(records, &mut own).await?;
     let id = &records.full_id(id, &own).unwrap_or_else(|| id.clone());
     let Some(entry) = Unfinished::of(id, &own) else { return Ok(None) };

@@ -55,11 +55,13 @@ impl Admin {
         label: &str,
     ) -> Result<Option<String>, Refusal> {
         let found = self.find(lookup).await?;
-        Ok(found.first().and_then(|(id, Stored { record, .. })| {
-            if id.is_only_a_name() || record.business_key.is_some() {
-                return Unfinished::of(id, &found[0].1)?.derived_key(label);
+        let Some((id, stored)) = found.first() else { return Ok(None) };
+        // A key's record that links to a business record has the checks of that one in its origin.
+        Ok(match id.source().filter(|_| stored.record.business_key.is_none()) {
+            Some(source) => {
+                stored.record.checks.map(|checks| source.secret.derive(label, &checks).to_string())
             }
-            Some(id.derive(label, &record.checks?).to_string())
-        }))
+            None => Unfinished::of(id, stored).and_then(|it| it.derived_key(label)),
+        })
     }
 }

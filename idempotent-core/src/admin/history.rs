@@ -22,7 +22,7 @@ use crate::{
         index::{HISTORIES, HISTORY},
         own,
     },
-    request::id::Hash,
+    request::name::Hash,
     store::{
         Action, Purpose, RecordId, StoreError,
         index::{Entry, Op, Share, due_in},

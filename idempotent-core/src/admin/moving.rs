@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::sweep::Walk;
 use crate::{
     Refusal, RefusalCode,
+    record::Kind,
     record::Revision,
     records::{
         MAX_RACES, Records,
@@ -200,8 +201,7 @@ impl Mover<'_> {
                     tracing::error!(record = ?id, "cannot move an unreadable record");
                 }
             })?;
-            // Only a ping writes a claim with no retention.
-            let is_probe = |it: &&Stored| it.record.is_running() && it.record.retention.is_zero();
+            let is_probe = |it: &&Stored| it.record.kind() == Kind::Probe;
             let Some(current) = pair.current().filter(|it| !is_probe(it)) else { return Ok(()) };
             // Running work is brought over once it has ended, since it may yet free its key.
             let running = pair.found[0].as_ref().filter(|old| old.is_live());

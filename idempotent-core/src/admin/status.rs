@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use crate::{
     policy::FOR_PARENT,
-    record::{Response, Revision, State, holders_id, results},
+    record::{BusinessRecord, Response, Revision, State, holders_id, results},
     records::lookup::Lookup,
-    request::id::Checks,
+    request::{checks::Checks, source::Secret},
     store::{Owner, RecordId, Stored, index::DueIn},
 };
 
@@ -136,7 +136,8 @@ pub struct Unfinished {
     #[serde(skip)]
     revision: Revision,
     #[serde(skip)]
-    authority: Option<(RecordId, Checks)>,
+    /// What derived keys rest on.
+    authority: Option<(Secret, Checks)>,
 }
 
 impl Unfinished {
@@ -145,9 +146,11 @@ impl Unfinished {
         let (record, status) = (&stored.record, KeyStatus::of(stored));
         let origin = record.origin.as_ref();
         let holder = origin.and_then(|origin| origin.holder.as_deref());
-        let authority = holders_id(id, record).zip(origin).map(|(key, origin)| {
-            origin.business.as_deref().map_or_else(|| key.clone(), |digest| key.sibling(*digest))
-        });
+        let authority = match origin.and_then(|origin| origin.business.as_deref()) {
+            Some(BusinessRecord::Known(secret)) => Some(*secret),
+            Some(BusinessRecord::Named(_)) => None,
+            None => holders_id(id, record).and_then(|key| Some(key.source()?.secret)),
+        };
         let is_waiting = status.state == KeyState::Waiting;
         (!matches!(status.state, KeyState::Succeeded | KeyState::Failed)).then(|| Self {
             name: id.name(),
@@ -286,7 +289,7 @@ impl Unfinished {
 
     /// What the attempt's `derived_key` gave for `label`: the reference to ask a provider about.
     pub fn derived_key(&self, label: &str) -> Option<String> {
-        self.authority.as_ref().map(|(id, checks)| id.derive(label, checks).to_string())
+        self.authority.as_ref().map(|(secret, checks)| secret.derive(label, checks).to_string())
     }
 
     /// A lookup with which `resolve` and `release` act only on the unknown outcome that was

@@ -65,7 +65,7 @@ impl Attempt {
     /// business key it follows that key. A request without a key gets one that no other has.
     pub fn derived_key(&self, label: &str) -> String {
         let derived = match self.0.identity.as_ref().map(|it| it.authority()) {
-            Some(target) => target.id.derive(label, &self.0.checks().unwrap_or(target.checks)),
+            Some(target) => target.secret.derive(label, &self.0.checks().unwrap_or(target.checks)),
             None => {
                 let seed = *self.0.live.lock().seed.get_or_insert_with(Uuid::new_v4);
                 let hash = blake3::hash(&[seed.as_bytes(), label.as_bytes()].concat());

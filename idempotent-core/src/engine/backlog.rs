@@ -20,7 +20,7 @@ use crate::{
     RefusalCode,
     record::{Record, VACANT_FOR},
     records::{Records, index::entry_for, write::Write},
-    request::id::Hash,
+    request::name::Hash,
     store::{Action, Purpose, RecordId, StoreError},
     telemetry,
 };

@@ -30,7 +30,8 @@ use crate::{
     },
     request::{
         Identity, Target,
-        id::{Checks, CredentialsMarks, Hash},
+        checks::{Checks, CredentialsMarks},
+        name::Hash,
     },
     store::{Purpose, RecordId, StoreError, Stored},
     telemetry,

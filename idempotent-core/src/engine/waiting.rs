@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::{
     records::Records,
-    request::id::Hash,
+    request::name::Hash,
     store::{RecordId, StoreError, Stored},
 };
 

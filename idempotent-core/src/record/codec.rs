@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     request::{
-        id::{Checks, Marks},
+        checks::{Checks, Marks},
         note::Note,
     },
     wire::{Reader, put_bytes, put_number},
@@ -64,6 +64,10 @@ const TASK: u8 = FIRST_CRITICAL;
 /// The start of a record, up to the end of its caller's mark.
 pub(crate) const HEAD_BYTES: usize = 39;
 
+/// Encryption hides a record's kind. A finished record needs no retention, so in one of the library's
+/// own that field has this value, and an erasure can pass it by unopened.
+const SEALED_AND_OWN: Duration = Duration::from_millis(1);
+
 const MIN_COMPRESSED_BODY: usize = 1024;
 /// No LZ4 block expands by more than this.
 const MAX_LZ4_RATIO: usize = 255;
@@ -103,7 +107,8 @@ fn write_state(record: &Record, version: u8, out: &mut Vec<u8>) {
 #[cfg(feature = "encryption")]
 pub(super) fn write_sealed_head(record: &Record, out: &mut Vec<u8>) {
     write_state(record, SEALED_VERSION, out);
-    out.extend_from_slice(&millis(record.retention));
+    let is_own = record.kind() == super::state::Kind::Own;
+    out.extend_from_slice(&millis(if is_own { SEALED_AND_OWN } else { record.retention }));
 }
 
 pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
@@ -167,7 +172,7 @@ pub(crate) struct Glimpse {
     pub revision: Revision,
     state: u8,
     hold: bool,
-    pub retention: Option<Duration>,
+    retention: Option<Duration>,
     pub is_sealed: bool,
     /// The caller's mark, with the fingerprint that salts it.
     pub caller_mark: Option<([u8; 6], [u8; 16])>,
@@ -186,8 +191,8 @@ impl Glimpse {
         bytes.get(Self::STATE_BYTES - 1) == Some(&FINISHED)
     }
 
-    /// The revision, state, hold and retention of a record that is not finished. Without a
-    /// retention, only a running one counts.
+    /// The revision, state, hold and retention of a record that is not finished. If its retention
+    /// cannot be read, only a running one counts, and as live for as long as it exists.
     pub fn outline(bytes: &[u8]) -> Option<Record> {
         (bytes.get(Self::STATE_BYTES - 1)? & STATE_BITS != FINISHED).then_some(())?;
         let Self { revision, state, hold, retention, .. } = Self::of(bytes)?;
@@ -214,6 +219,15 @@ impl Glimpse {
             }
         }
         Some(glimpse)
+    }
+
+    pub fn has_retention(&self) -> bool {
+        self.retention.is_some()
+    }
+
+    /// Whether it is encrypted, and the library's own.
+    pub fn is_sealed_and_own(&self) -> bool {
+        self.is_sealed && self.is_finished() && self.retention == Some(SEALED_AND_OWN)
     }
 
     pub fn is_finished(&self) -> bool {

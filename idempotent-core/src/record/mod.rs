@@ -16,8 +16,8 @@ mod tests;
 pub(crate) use self::{
     assignment::{Assignment, Fit, TaskState},
     codec::{Glimpse, HEAD_BYTES},
-    origin::{Holder, Origin},
-    state::{OWN_RETENTION, State, Step, VACANT_FOR, holders_id, new_token},
+    origin::{BusinessRecord, Holder, Origin},
+    state::{Kind, NO_REQUEST, State, Step, VACANT_FOR, holders_id, new_token},
 };
 pub use self::{
     response::Response,

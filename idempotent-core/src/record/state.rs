@@ -14,8 +14,10 @@ use super::{
     response::Response,
 };
 use crate::request::{
-    id::{Checks, Hash, Marks, RecordId},
+    checks::{Checks, Marks},
+    id::RecordId,
     key::Key,
+    name::Hash,
     note::Note,
     value::{Caller, Digest},
 };
@@ -23,8 +25,8 @@ use crate::request::{
 /// Stored fields from this tag on are about one attempt, and end with it.
 pub(super) const FIRST_OF_ATTEMPT: u8 = 0x40;
 
-/// Marks a finished record that is the library's own, and so no caller's, where it is encrypted.
-pub(crate) const OWN_RETENTION: Duration = Duration::from_millis(1);
+/// No request has this fingerprint, so the library's own records are told by it.
+pub(crate) const NO_REQUEST: Checks = Checks { fingerprint: [0; 16], credentials: None };
 
 /// How long a vacant record keeps out a claim that timed out but may still be on its way.
 pub(crate) const VACANT_FOR: Duration = Duration::from_secs(60);
@@ -83,6 +85,17 @@ pub(crate) enum State {
     /// The attempt ended, and nobody knows whether its work was done.
     Unknown,
     Finished(Response),
+}
+
+/// What a record is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    /// A request, a job or a task.
+    Work,
+    /// JSON that the library keeps for itself, such as an event of the history.
+    Own,
+    /// The claim with which a ping tries the store.
+    Probe,
 }
 
 /// The state of one key. A store keeps it whole, and needs to read only its revision.
@@ -167,6 +180,14 @@ impl Record {
     /// The write that produced this record.
     pub fn revision(&self) -> Revision {
         self.revision
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        match self.state {
+            _ if self.checks != Some(NO_REQUEST) => Kind::Work,
+            State::Finished(_) => Kind::Own,
+            _ => Kind::Probe,
+        }
     }
 
     pub(crate) fn response(&self) -> Option<&Response> {

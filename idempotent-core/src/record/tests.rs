@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::*;
 use crate::{
     RefusalCode,
-    request::{fingerprint::Fingerprint, id::Checks, key::Key, value::Caller},
+    request::{checks::Checks, fingerprint::Fingerprint, key::Key, source::Secret, value::Caller},
     store::RecordId,
 };
 
@@ -14,9 +14,17 @@ fn id() -> RecordId {
     RecordId::new("idem", "POST /api/orders".into(), Caller::from_value(&7).unwrap(), key)
 }
 
+fn secret() -> Secret {
+    id().source().unwrap().secret
+}
+
+fn business_id() -> RecordId {
+    RecordId::of("idem", id().source().unwrap().business("idem", &[3; 32]))
+}
+
 fn checks(credentials: Option<&[u8]>) -> Checks {
     let credentials = credentials.map(|it| Fingerprint(it.to_vec()));
-    id().checks(&Fingerprint(b"R".to_vec()), credentials.as_ref())
+    secret().checks(&Fingerprint(b"R".to_vec()), credentials.as_ref())
 }
 
 fn samples() -> [Record; 4] {
@@ -72,13 +80,13 @@ fn golden_records_are_read_and_written() {
 
 #[test]
 fn names_and_derived_keys_are_pinned() {
-    let derived = id().derive("charge", &checks(Some(b"A")));
+    let derived = secret().derive("charge", &checks(Some(b"A")));
     assert_eq!(
         format!(
             "{} {} {derived} {}",
             id().name(),
-            id().business(&[3; 32]).name(),
-            hex(&id().mask(&[3; 32])[..4])
+            business_id().name(),
+            hex(&secret().mask(&[3; 32])[..4])
         ),
         "idem:GvYpKVwezFpEZbuOwz5cRA idem:AFANe_baqGgMPdGaBlGXQQ 679434ff-612a-4a3b-8e31-25a221083caf 53cd232c"
     );
@@ -154,7 +162,7 @@ fn the_marks_and_the_origin_are_pinned() {
     let holder = Holder { caller: "7".into(), key: "k".into(), checks: checks(None) };
     let (operation, holder) = ("pay".into(), Some(Box::new(holder)));
     record.origin = Some(Origin { operation, started: 300, business: None, holder });
-    record.marks.caller = Some(crate::request::id::caller_mark("idem", "7", &[1; 16]));
+    record.marks.caller = Some(crate::request::source::caller_mark("idem", "7", &[1; 16]));
     record.marks.handler = Some([5; 6]);
     (record.marks.credentials.earlier, record.marks.parameters) = (Some([6; 6]), Some([7; 8]));
     record.marks.credentials.current = Some([8; 6]);
@@ -176,7 +184,7 @@ fn an_encrypted_record_opens_only_whole_and_under_its_own_name() {
     for record in samples() {
         let sealed = keyring.seal(&id(), &record).unwrap().unwrap().to_bytes();
         assert_eq!(open(&id(), sealed.clone()), Some(record));
-        assert_eq!(open(&id().business(&[3; 32]), sealed.clone()), None);
+        assert_eq!(open(&business_id(), sealed.clone()), None);
         for (at, flip) in (0..sealed.len()).flat_map(|at| [1, 2, 3, 0x80].map(|flip| (at, flip))) {
             let mut changed = sealed.clone();
             changed[at] ^= flip;
@@ -195,7 +203,7 @@ fn an_encrypted_record_opens_only_whole_and_under_its_own_name() {
 
 #[test]
 fn a_result_is_kept_for_its_parent_only_if_its_writer_knew_of_parents() {
-    let checks = crate::request::id::Checks { fingerprint: [0; 16], credentials: None };
+    let checks = crate::request::checks::Checks { fingerprint: [0; 16], credentials: None };
     let finished = State::Finished(Response::unavailable(200));
     let plain = Record::new(Revision { token: 1, sequence: 1 }, Some(checks), finished);
     let kept = Record { parent: Some([7; 16]), ..plain.clone() };

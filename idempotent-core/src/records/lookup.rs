@@ -9,8 +9,9 @@ use crate::{
     Refusal, RefusalCode,
     record::Revision,
     request::{
-        id::Hash,
         key::Key,
+        name::Hash,
+        source::Source,
         value::{Caller, Digest, business_key_of},
     },
     store::RecordId,
@@ -86,7 +87,11 @@ impl Lookup {
             }
             Named::BusinessKey { operation, digest } => {
                 let digest = digest?.ok_or_else(|| Refusal::new(RefusalCode::KeyMissing))?;
-                Ok(RecordId::of_business_key(prefix, operation, self.caller.clone()?, &digest))
+                let caller = self.caller.clone()?;
+                Ok(RecordId::of(
+                    prefix,
+                    Source::of_business_key(prefix, operation, caller, &digest),
+                ))
             }
             Named::Name(name) => RecordId::from_name(prefix, name.trim()).ok_or_else(|| {
                 let detail = "This is not the name of one of this service's records.";

@@ -29,8 +29,8 @@ use self::{
     owners::Owners,
 };
 use crate::{
-    record::{Record, Revision, State, holders_id},
-    request::{id::Checks, key::Key, value::Caller},
+    record::{NO_REQUEST, Record, Revision, State, holders_id},
+    request::{key::Key, value::Caller},
     store::{
         Action, Call, Listed, Listing, Purpose, RecordId, Reply, Store, StoreError, Stored, Terms,
         Wanted, index::Filing,
@@ -237,8 +237,7 @@ impl Records {
     /// A claim on a key that nobody has.
     pub fn probe(&self) -> (RecordId, Record) {
         let id = RecordId::new(&self.prefix, "".into(), Caller::default(), Key::random());
-        let checks = Checks { fingerprint: [0; 16], credentials: None };
-        (id, Record::new(Revision { token: 1, sequence: 0 }, Some(checks), State::Running))
+        (id, Record::new(Revision { token: 1, sequence: 0 }, Some(NO_REQUEST), State::Running))
     }
 
     /// Succeeds if the store takes a claim, which a replica or a full server does not.

@@ -8,26 +8,17 @@ use uuid::Uuid;
 
 use super::{MAX_RACES, Records};
 use crate::{
-    record::{OWN_RETENTION, Record, Revision, State, new_token, results},
-    request::{id::Checks, key::Key, value::Caller},
+    record::{NO_REQUEST, Record, Revision, State, new_token, results},
+    request::{key::Key, value::Caller},
     store::{Action, Purpose, RecordId, StoreError},
     wire::put_bytes,
 };
 
 pub(crate) const OPERATION: &str = "idempotent";
 
-/// No request has this fingerprint. A ping's claim has it too.
-const NO_FINGERPRINT: [u8; 16] = [0; 16];
-
-pub(crate) fn is_own(record: &Record) -> bool {
-    record.checks.is_some_and(|it| it.fingerprint == NO_FINGERPRINT)
-}
-
 pub(crate) fn record_of(value: &impl Serialize, token: u64) -> Result<Record, StoreError> {
     let json = results::response(serde_json::to_vec(value).map_err(StoreError::unavailable)?);
-    let checks = Some(Checks { fingerprint: NO_FINGERPRINT, credentials: None });
-    let record = Record::new(Revision { token, sequence: 0 }, checks, State::Finished(json));
-    Ok(Record { retention: OWN_RETENTION, ..record })
+    Ok(Record::new(Revision { token, sequence: 0 }, Some(NO_REQUEST), State::Finished(json)))
 }
 
 pub(crate) fn value_in<T: Serialize + DeserializeOwned>(record: &Record) -> Result<T, StoreError> {
@@ -38,7 +29,10 @@ pub(crate) fn value_in<T: Serialize + DeserializeOwned>(record: &Record) -> Resu
 /// A key that is the same for the same parts. It is a GUID, which every store takes.
 pub(crate) fn key(records: &Records, parts: &[&[u8]]) -> Uuid {
     let mut all = Vec::new();
-    [records.prefix.as_bytes()].iter().chain(parts).for_each(|part| put_bytes(&mut all, part));
+    put_bytes(&mut all, records.prefix.as_bytes());
+    for part in parts {
+        put_bytes(&mut all, part);
+    }
     let hash = blake3::hash(&all);
     uuid::Builder::from_random_bytes(std::array::from_fn(|at| hash.as_bytes()[at])).into_uuid()
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    request::id::Hash,
+    request::name::Hash,
     store::{Owner, Stored},
 };
 

@@ -1,19 +1,24 @@
 //! What names a request: its operation, caller, key and fingerprint.
 
+pub(crate) mod checks;
 pub(crate) mod fingerprint;
 mod guid;
 pub(crate) mod id;
 pub(crate) mod key;
+pub(crate) mod name;
 pub(crate) mod note;
+pub(crate) mod source;
 pub(crate) mod value;
 
 use compact_str::CompactString;
 
 use self::{
+    checks::{Checks, CredentialsMarks, Marks},
     fingerprint::Fingerprint,
-    id::{Checks, CredentialsMarks, Marks, RecordId, caller_mark},
+    id::RecordId,
     key::Key,
     note::Note,
+    source::{Secret, Source, caller_mark},
     value::{Caller, Digest},
 };
 
@@ -56,6 +61,7 @@ pub struct Identity {
 #[derive(Clone)]
 pub(crate) struct Target {
     pub id: RecordId,
+    pub secret: Secret,
     pub checks: Checks,
     pub marks: Marks,
     /// On a key's record, the masked digest of its business key.
@@ -94,29 +100,30 @@ impl Request {
 
     pub(crate) fn identify(self, prefix: &str) -> Identity {
         let Self { operation, caller, key, business_key, handler, .. } = self;
-        let target = |id: RecordId, link| {
-            let checks = id.checks(&self.fingerprint, self.login.as_ref());
+        let target = |source: Source, link| {
+            let secret = source.secret;
+            let checks = secret.checks(&self.fingerprint, self.login.as_ref());
             let parameters = |[names, values]: &[Fingerprint; 2]| {
-                let mut mark: [u8; 8] = id.keyed(&values.0);
-                mark[..2].copy_from_slice(&id.keyed::<2>(&names.0));
+                let mut mark: [u8; 8] = secret.keyed(&values.0);
+                mark[..2].copy_from_slice(&secret.keyed::<2>(&names.0));
                 mark
             };
+            let caller = Some(source.caller.name()).filter(|name| !name.is_empty());
             let marks = Marks {
-                caller: (!id.caller().is_empty())
-                    .then(|| caller_mark(id.prefix(), id.caller(), &checks.fingerprint)),
+                caller: caller.map(|name| caller_mark(prefix, name, &checks.fingerprint)),
                 handler,
                 credentials: CredentialsMarks {
-                    current: self.credentials.as_ref().map(|it| id.keyed(&it.0)),
-                    earlier: self.earlier_credentials.as_ref().map(|it| id.keyed(&it.0)),
+                    current: self.credentials.as_ref().map(|it| secret.keyed(&it.0)),
+                    earlier: self.earlier_credentials.as_ref().map(|it| secret.keyed(&it.0)),
                 },
                 parameters: self.parameters.as_ref().map(parameters),
             };
-            Target { id, checks, marks, business_key: link }
+            Target { id: RecordId::of(prefix, source), secret, checks, marks, business_key: link }
         };
-        let id = RecordId::new(prefix, operation, caller, key);
-        let business = business_key.map(|it| Box::new(target(id.business(&it), None)));
-        let link = business_key.map(|it| Box::new(id.mask(&it)));
-        Identity { key: target(id, link), business, note: self.note }
+        let source = Source::of_key(prefix, operation, caller, key);
+        let business = business_key.map(|it| Box::new(target(source.business(prefix, &it), None)));
+        let link = business_key.map(|it| Box::new(source.secret.mask(&it)));
+        Identity { key: target(source, link), business, note: self.note }
     }
 }
 

@@ -47,6 +47,8 @@ pub(crate) enum Fault {
 pub(crate) struct Outline {
     pub record: Record,
     pub expires_in: Duration,
+    /// False if its retention is lost, without which nothing tells whether its lease has lapsed.
+    pub is_dated: bool,
 }
 
 impl StoreError {
@@ -129,7 +131,8 @@ impl StoreError {
 
     /// Notes what can still be told from the unreadable record's bytes.
     pub(crate) fn about(self, bytes: &[u8]) -> Self {
-        let outline = |record| Box::new(Outline { record, expires_in: Duration::MAX });
+        let is_dated = Glimpse::of(bytes).is_some_and(|it| it.has_retention());
+        let outline = |record| Box::new(Outline { record, expires_in: Duration::MAX, is_dated });
         Self { fault: Fault::Unreadable(Glimpse::outline(bytes).map(outline)), ..self }
     }
 

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::request::id::Hash;
+use crate::request::name::Hash;
 
 /// The most entries that one [`Op::Read`] gives.
 pub(crate) const PAGE: usize = 256;

@@ -6,8 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{error::StoreError, within};
 use crate::{
-    record::{Glimpse, HEAD_BYTES, OWN_RETENTION},
-    request::id::{Hash, RecordId, caller_mark},
+    record::{Glimpse, HEAD_BYTES},
+    request::{id::RecordId, name::Hash, source::caller_mark},
 };
 
 /// What [`Store::list`](super::Store::list) returns.
@@ -57,9 +57,7 @@ impl Listing {
             Wanted::Unfinished => !it.is_finished(),
             Wanted::Finished => it.is_finished(),
             Wanted::Nothing => false,
-            Wanted::Callers(_) if it.is_sealed => {
-                !it.is_finished() || it.retention != Some(OWN_RETENTION)
-            }
+            Wanted::Callers(_) if it.is_sealed => !it.is_sealed_and_own(),
             Wanted::Callers(_) => self.caller_of(it.caller_mark).is_some(),
         })
     }

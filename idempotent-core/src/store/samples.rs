@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Stored;
 use crate::{
     record::{Assignment, Record, Response, Revision, State, Step, VACANT_FOR},
-    request::id::Checks,
+    request::checks::Checks,
 };
 
 const RETENTION: Duration = Duration::from_hours(24);

@@ -12,7 +12,7 @@ use crate::{
     engine::{current, lease::Lease},
     policy::{DAY, FOR_PARENT, Policy},
     records::{Records, index::entry_for},
-    request::{Target, id::Hash},
+    request::{Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
         index::{Entry, due_in},

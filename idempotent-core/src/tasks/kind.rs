@@ -21,7 +21,7 @@ use crate::{
     engine::{Core, attempt::Attempt},
     policy::Policy,
     record::{Fit, Response},
-    request::id::Hash,
+    request::name::Hash,
     store::{StoreError, index::List},
 };
 

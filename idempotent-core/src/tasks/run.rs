@@ -39,7 +39,7 @@ use crate::{
         index::{HOLDS, entry_for},
         moving::duty,
     },
-    request::{Identity, Target, id::Hash},
+    request::{Identity, Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
         index::{Entry, due_in},
@@ -367,7 +367,8 @@ impl Claimed {
 /// A task's record says whose it is.
 fn identity_of(found_as: &RecordId, record: &Record) -> Option<Identity> {
     let (id, checks) = (holders_id(found_as, record)?, record.checks?);
-    let key = Target { id, checks, marks: record.marks, business_key: None };
+    let secret = id.source()?.secret;
+    let key = Target { id, secret, checks, marks: record.marks, business_key: None };
     Some(Identity { key, business: None, note: record.note.clone() })
 }
 

@@ -47,7 +47,8 @@ fn at(token: u64, sequence: u32) -> Revision {
 
 fn record(id: &RecordId, revision: Revision, state: State) -> Record {
     let fingerprint = Fingerprint(vec![1]);
-    Record::new(revision, Some(id.checks(&fingerprint, Some(&fingerprint))), state)
+    let checks = id.source().map(|it| it.secret.checks(&fingerprint, Some(&fingerprint)));
+    Record::new(revision, checks, state)
 }
 
 fn claim(id: &RecordId, revision: Revision) -> Record {

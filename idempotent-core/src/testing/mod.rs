@@ -10,7 +10,7 @@ pub use self::contract::check_store;
 use crate::{
     MemoryStore,
     record::State,
-    request::id::Hash,
+    request::name::Hash,
     store::{
         Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
         StoreError, Stored, Wanted, async_trait, index::Op,

@@ -13,7 +13,7 @@ use std::time::Duration;
 use crate::{
     Disposition, RefusalCode,
     policy::{DAY, FOR_PARENT, Policy},
-    record::{Assignment, Holder, Origin, Record, Response, Revision, State, Step},
+    record::{Assignment, BusinessRecord, Holder, Origin, Record, Response, Revision, State, Step},
     request::{Identity, Target},
     store::Stored,
 };
@@ -177,10 +177,9 @@ pub(crate) fn origin(
         key: id.key().unwrap_or_default().into(),
         checks: checks.unwrap_or(identity.authority().checks),
     });
-    let business = identity.business.as_ref().map(|business| {
-        let mut digest = *business.id.digest();
-        digest[if holds { 32 } else { 16 }..].fill(0);
-        Box::new(digest)
+    let business = identity.business.as_ref().map(|business| match holds {
+        true => Box::new(BusinessRecord::Known(business.secret)),
+        false => Box::new(BusinessRecord::Named(business.id.hash())),
     });
     let (operation, holder) = (id.operation().into(), holder.map(Box::new));
     Origin { operation, started, business, holder }

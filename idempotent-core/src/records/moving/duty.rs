@@ -25,9 +25,8 @@ use super::{
 };
 use crate::{
     Refusal,
-    record::new_token,
-    records::Extras,
-    records::{Records, Side, own},
+    record::{Kind, new_token},
+    records::{Extras, Records, Side},
     store::{Action, Purpose, StoreError, Wanted, within},
 };
 
@@ -232,7 +231,8 @@ async fn has_work(records: &Records, side: Side<'_>) -> Option<bool> {
         let mut ids = pin!(side.store.list(&listings[0]).chain(side.store.list(&listings[1])));
         while let Some(id) = ids.try_next().await? {
             match records.call_on(side, &id, Action::Get, Purpose::Sign, Extras::default()).await {
-                Ok(reply) if reply.found.as_ref().is_none_or(|it| own::is_own(&it.record)) => {}
+                Ok(reply)
+                    if reply.found.as_ref().is_none_or(|it| it.record.kind() != Kind::Work) => {}
                 Err(error) if !error.is_unreadable() => return Err(error),
                 _ => return Ok(true),
             }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    request::id::Hash,
+    request::name::Hash,
     store::index::{Entry, Indexed, List, Op, PAGE},
 };
 

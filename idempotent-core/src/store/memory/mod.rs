@@ -21,7 +21,7 @@ use super::{
     async_trait,
     index::{Indexed, Op, due_in},
 };
-use crate::request::id::Hash;
+use crate::request::name::Hash;
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
 
