@@ -212,44 +212,20 @@ struct Indexed(Node);
 #[async_trait]
 impl Store for Indexed {
     async fn call(&self, call: store::Call<'_>) -> Result<Reply, StoreError> {
-        let store = self.0.store;
-        match call.for_later() {
-            Some(apply) => {
-                self.0.deliver(move |world| std::future::ready(apply(&world.stores[store]))).await
+        let store::Action::Index(op) = call.action() else { return self.0.call(call).await };
+        let (id, op, store) = (call.id().clone(), op.clone(), self.0.store);
+        let apply = move |world: Arc<World>| {
+            let (id, op) = (id.clone(), op.clone());
+            async move {
+                let call = store::Call::new(&id, store::Action::Index(&op));
+                world.stores[store].call(call).await.unwrap()
             }
-            None => self.0.call(call).await,
-        }
+        };
+        self.0.deliver(apply).await
     }
 
     fn list<'a>(&'a self, listing: &'a store::Listing) -> store::Listed<'a> {
         self.0.world.stores[self.0.store].list(listing)
-    }
-
-    async fn get(&self, _: &RecordId) -> Result<Option<Stored>, StoreError> {
-        unreachable!("the engine uses `call`")
-    }
-
-    async fn insert(
-        &self,
-        _: &RecordId,
-        _: &Record,
-        _: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        unreachable!("the engine uses `call`")
-    }
-
-    async fn replace(
-        &self,
-        _: &RecordId,
-        _: Revision,
-        _: &Record,
-        _: Duration,
-    ) -> Result<bool, StoreError> {
-        unreachable!("the engine uses `call`")
-    }
-
-    async fn delete(&self, _: &RecordId, _: Option<Revision>) -> Result<bool, StoreError> {
-        unreachable!("the engine uses `call`")
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

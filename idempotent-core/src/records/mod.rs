@@ -209,7 +209,7 @@ impl Records {
         }
         let written = written.filter(|it| !(self.terms.encrypts && it.has_secrets()));
         let filing = filing.filter(|_| !self.skips_holds());
-        let call = Call { written, filing, ..Call::new(id, action, purpose, terms) };
+        let call = Call { written, filing, ..Call::on_terms(id, action, purpose, terms) };
         let stop_timer = telemetry::time_store_call(action.name());
         let reply =
             timeout_at(call.deadline, without_panic(async { store.call(call).await })).await;
@@ -254,7 +254,7 @@ impl Records {
         let probe = async || {
             let (id, claim) = self.probe();
             let insert = Action::Insert(&claim, Duration::from_millis(1));
-            store.call(Call::new(&id, insert, Purpose::Probe, terms)).await.map(drop)
+            store.call(Call::on_terms(&id, insert, Purpose::Probe, terms)).await.map(drop)
         };
         let ping = async {
             store.ping().await?;

@@ -1,16 +1,16 @@
 //! One call to a store, with all that the engine can say about it.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{any::type_name, fmt, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    Record, RecordId, Revision, Store, StoreError, Stored,
+    Record, RecordId, Revision, StoreError, Stored,
     index::{Filing, Indexed, Op},
 };
 
-/// A call to one of a [`Store`](super::Store)'s four methods on a record, with its deadline, its
-/// purpose and the record last written. A store that wraps another passes it on as it is.
+/// What a [`Store`](super::Store) is asked to do. A store that wraps another passes it on as it is,
+/// since it also tells the library's stores such things as its deadline, and that it is a renewal.
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub(crate) id: &'a RecordId,
@@ -23,16 +23,27 @@ pub struct Call<'a> {
     pub(crate) written: Option<&'a Arc<Record>>,
     /// A store may make it together with the write.
     pub(crate) filing: Option<&'a Filing>,
+    /// The type whose provided `get`, `insert`, `replace` or `delete` made it. That type's provided
+    /// `call` would hand it back, without end.
+    pub(crate) made_by: Option<&'static str>,
 }
 
-/// A record comes with the time for which to keep it.
-#[derive(Clone, Copy)]
-pub(crate) enum Action<'a> {
+/// What a [`Call`] asks for. A record comes with the time after which it expires.
+#[derive(Clone, Copy, Debug)]
+pub enum Action<'a> {
+    /// Read the record. Answer with [`Reply::found`].
     Get,
+    /// Write the record if there is none. Otherwise leave the one that is there and its expiry alone.
+    /// Answer with that one in [`Reply::found`].
     Insert(&'a Record, Duration),
+    /// Write the record if there is one whose revision this one [covers](Revision::covers). Answer
+    /// with [`Reply::changed`].
     Replace(Revision, &'a Record, Duration),
+    /// Delete the record if this covers its revision. With `None`, delete whatever is there, even if
+    /// it is unreadable. Answer with [`Reply::changed`].
     Delete(Option<Revision>),
-    /// The call's id has only the prefix.
+    /// Use the [index](super::index) of the prefix in the call's id. Answer with [`Reply::indexed`],
+    /// or with [`Reply::no_index`].
     Index(&'a Op),
 }
 
@@ -100,53 +111,36 @@ impl Terms {
 }
 
 impl<'a> Call<'a> {
-    pub(crate) fn new(
+    /// A call that the engine did not make. Whoever makes it has a time limit of their own.
+    pub fn new(id: &'a RecordId, action: Action<'a>) -> Self {
+        let purpose = match action.record() {
+            Some((new, keep)) if new.is_running() && keep > new.retention => {
+                if new.revision.sequence == 0 { Purpose::Claim } else { Purpose::Renewal }
+            }
+            _ if matches!(action, Action::Get | Action::Index(_)) => Purpose::Other,
+            _ => Purpose::Save,
+        };
+        let terms = Terms { limit: Duration::from_secs(60), ..Terms::DEFAULT };
+        Self::on_terms(id, action, purpose, terms)
+    }
+
+    pub(crate) fn on_terms(
         id: &'a RecordId,
         action: Action<'a>,
         purpose: Purpose,
         terms: Terms,
     ) -> Self {
         let deadline = Instant::now() + terms.limit;
-        Self { id, action, purpose, terms, deadline, written: None, filing: None }
+        Self { id, action, purpose, terms, deadline, written: None, filing: None, made_by: None }
     }
 
-    /// For one of the four methods called by itself, as by a wrapper that does not pass calls on.
-    /// Whoever calls it has a time limit of their own.
-    pub(crate) fn plain(id: &'a RecordId, action: Action<'a>) -> Self {
-        let purpose = match action.record() {
-            Some((new, keep)) if new.is_running() && keep > new.retention => {
-                if new.revision.sequence == 0 { Purpose::Claim } else { Purpose::Renewal }
-            }
-            _ if matches!(action, Action::Get) => Purpose::Other,
-            _ => Purpose::Save,
-        };
-        Self::new(id, action, purpose, Terms { limit: Duration::from_secs(60), ..Terms::DEFAULT })
+    pub(super) fn made_by<S: ?Sized>(id: &'a RecordId, action: Action<'a>) -> Self {
+        Self { made_by: Some(type_name::<S>()), ..Self::new(id, action) }
     }
 
-    /// Makes it through the four methods of a store that has no index.
-    pub(crate) async fn by_methods(
-        self,
-        store: &(impl Store + ?Sized),
-    ) -> Result<Reply, StoreError> {
-        let id = self.id;
-        Ok(match self.action {
-            Action::Get => store.get(id).await?.into(),
-            Action::Insert(record, keep) => store.insert(id, record, keep).await?.into(),
-            Action::Replace(expected, record, keep) => {
-                store.replace(id, expected, record, keep).await?.into()
-            }
-            Action::Delete(expected) => store.delete(id, expected).await?.into(),
-            Action::Index(_) => Reply::default(),
-        })
-    }
-
-    /// If it is about the index: a function that makes it on a memory store, for a simulated
-    /// network that delivers calls late or twice.
-    #[doc(hidden)]
-    pub fn for_later(&self) -> Option<impl Fn(&crate::MemoryStore) -> Reply + Send + Sync + use<>> {
-        let Action::Index(op) = self.action else { return None };
-        let (id, op) = (self.id.clone(), op.clone());
-        Some(move |store: &crate::MemoryStore| store.index(id.prefix(), &op).into())
+    /// What it asks for.
+    pub fn action(&self) -> Action<'a> {
+        self.action
     }
 
     /// The record that it is about.
@@ -188,14 +182,14 @@ impl<'a> Call<'a> {
 
 impl<'a> Action<'a> {
     /// What it writes.
-    pub fn record(self) -> Option<(&'a Record, Duration)> {
+    pub(crate) fn record(self) -> Option<(&'a Record, Duration)> {
         match self {
             Self::Insert(record, keep) | Self::Replace(_, record, keep) => Some((record, keep)),
             Self::Get | Self::Delete(_) | Self::Index(_) => None,
         }
     }
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Get => "get",
             Self::Insert(..) => "insert",
@@ -217,21 +211,25 @@ impl Purpose {
     }
 }
 
-impl From<Option<Stored>> for Reply {
-    fn from(found: Option<Stored>) -> Self {
+impl Reply {
+    /// The record that a get or an insert found.
+    pub fn found(found: Option<Stored>) -> Self {
         Self { found, ..Self::default() }
     }
-}
 
-impl From<bool> for Reply {
-    fn from(changed: bool) -> Self {
+    /// Whether a replace or a delete took place.
+    pub fn changed(changed: bool) -> Self {
         Self { changed, ..Self::default() }
     }
-}
 
-impl From<Indexed> for Reply {
-    fn from(indexed: Indexed) -> Self {
+    /// What the index gave.
+    pub fn indexed(indexed: Indexed) -> Self {
         Self { indexed: Some(Box::new(indexed)), ..Self::default() }
+    }
+
+    /// From a store that keeps no index. It has no tasks, and is walked for its held keys.
+    pub fn no_index() -> Self {
+        Self::default()
     }
 }
 
@@ -248,33 +246,3 @@ pub(crate) async fn within<T>(
 ) -> Result<T, StoreError> {
     tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(StoreError::late(limit)))
 }
-
-/// The four methods on a record, for a store that has its own [`call`](super::Store::call). They
-/// are written as `async_trait` would expand them, since it cannot see into a macro.
-macro_rules! plain_calls {
-    () => {
-        $crate::store::plain_calls! {
-            get<>() -> Option<$crate::store::Stored>, found: Get;
-            insert<'r>(record: &'r $crate::store::Record, keep: std::time::Duration)
-                -> Option<$crate::store::Stored>, found: Insert(record, keep);
-            replace<'r>(expected: $crate::store::Revision, record: &'r $crate::store::Record, keep: std::time::Duration)
-                -> bool, changed: Replace(expected, record, keep);
-            delete<>(expected: Option<$crate::store::Revision>) -> bool, changed: Delete(expected);
-        }
-    };
-    ($($name:ident<$($life:lifetime)?>($($argument:ident: $kind:ty),*) -> $output:ty, $field:ident: $action:ident$(($($part:ident),*))?;)*) => {$(
-        fn $name<'s, 'i, $($life,)? 'f>(
-            &'s self,
-            id: &'i $crate::store::RecordId,
-            $($argument: $kind),*
-        ) -> futures::future::BoxFuture<'f, Result<$output, $crate::store::StoreError>>
-        where
-            's: 'f, 'i: 'f, $($life: 'f,)? Self: 'f,
-        {
-            let call = $crate::store::Call::plain(id, $crate::store::Action::$action$(($($part),*))?);
-            Box::pin(async move { Ok(self.call(call).await?.$field) })
-        }
-    )*};
-}
-
-pub(crate) use plain_calls;

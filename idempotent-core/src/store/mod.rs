@@ -9,7 +9,7 @@ pub(crate) mod aspnet;
 mod call;
 pub(crate) mod connect;
 mod error;
-pub(crate) mod index;
+pub mod index;
 mod listing;
 #[cfg(feature = "memcached")]
 pub(crate) mod memcached;
@@ -24,23 +24,23 @@ mod stored;
 #[cfg(feature = "tls")]
 mod tls;
 
-use std::time::Duration;
+use std::{any::type_name, time::Duration};
 
 pub use async_trait::async_trait;
 
 #[cfg(feature = "postgres")]
 pub use self::postgres::transaction::Transactions;
-pub(crate) use self::{
-    call::{Action, Purpose, Terms, plain_calls, within},
-    error::Fault,
-    listing::Wanted,
-    stored::{Expiry, Owner},
-};
 pub use self::{
-    call::{Call, Reply},
+    call::{Action, Call, Reply},
     error::StoreError,
     listing::{Listed, Listing},
     stored::Stored,
+};
+pub(crate) use self::{
+    call::{Purpose, Terms, within},
+    error::Fault,
+    listing::Wanted,
+    stored::{Expiry, Owner},
 };
 pub use crate::{
     record::{Record, Revision},
@@ -49,48 +49,69 @@ pub use crate::{
 
 /// Keeps records. Implement it with [`macro@async_trait`].
 ///
+/// The engine reads and writes through [`call`](Self::call) alone. `get`, `insert`, `replace` and
+/// `delete` are short ways to make one. A store that keeps no index may implement those four in its
+/// place, and is then given each call through them.
+///
 /// Each call is atomic, and an expired record counts as absent. The engine may repeat a call or
 /// drop it half-way, and puts its own time limit on it. Renewals and retried saves come from a
 /// thread and a runtime of the library's own, so a call must not need its first caller's runtime.
 ///
-/// A store that wraps another should also forward the provided methods.
-/// `#[deny(clippy::missing_trait_methods)]` finds one that it forgot.
+/// A store that wraps another forwards `call`, `ping`, `list` and `transactions`.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
-    /// Reads a record.
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError>;
+    /// Does what the call's [`Action`] says.
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        let (id, own) = (call.id, type_name::<Self>());
+        if call.made_by == Some(own) {
+            let method = call.action.name();
+            let fix = format!("the store `{own}` must implement `call` or `{method}`");
+            return Err(StoreError::misconfigured(fix));
+        }
+        Ok(match call.action {
+            Action::Get => Reply::found(self.get(id).await?),
+            Action::Insert(record, keep) => Reply::found(self.insert(id, record, keep).await?),
+            Action::Replace(expected, record, keep) => {
+                Reply::changed(self.replace(id, expected, record, keep).await?)
+            }
+            Action::Delete(expected) => Reply::changed(self.delete(id, expected).await?),
+            Action::Index(_) => Reply::no_index(),
+        })
+    }
 
-    /// Writes `record`, to expire after `keep`, if there is none. Otherwise returns the one that
-    /// is there, and leaves it and its expiry alone.
+    /// Checks that the store answers.
+    async fn ping(&self) -> Result<(), StoreError>;
+
+    /// [`Action::Get`].
+    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        Ok(self.call(Call::made_by::<Self>(id, Action::Get)).await?.found)
+    }
+
+    /// [`Action::Insert`]. Returns the record that was there instead.
     async fn insert(
         &self,
         id: &RecordId,
         record: &Record,
         keep: Duration,
-    ) -> Result<Option<Stored>, StoreError>;
+    ) -> Result<Option<Stored>, StoreError> {
+        Ok(self.call(Call::made_by::<Self>(id, Action::Insert(record, keep))).await?.found)
+    }
 
-    /// Writes `record`, to expire after `keep`, if there is one whose revision `expected`
-    /// [covers](Revision::covers). Returns whether it did.
+    /// [`Action::Replace`]. Returns whether it did.
     async fn replace(
         &self,
         id: &RecordId,
         expected: Revision,
         record: &Record,
         keep: Duration,
-    ) -> Result<bool, StoreError>;
+    ) -> Result<bool, StoreError> {
+        let replace = Action::Replace(expected, record, keep);
+        Ok(self.call(Call::made_by::<Self>(id, replace)).await?.changed)
+    }
 
-    /// Deletes the record if `expected` [covers](Revision::covers) its revision. With `None`,
-    /// deletes whatever is there, even if it is unreadable. Returns whether it did.
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError>;
-
-    /// Checks that the store answers.
-    async fn ping(&self) -> Result<(), StoreError>;
-
-    /// How the engine calls the four methods on a record. The library's stores use what else the
-    /// call says, such as that it is a renewal, or that the service allows eviction. They also keep
-    /// their index through it. A store without one has no tasks, and is walked for its held keys.
-    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
-        call.by_methods(self).await
+    /// [`Action::Delete`]. Returns whether it did.
+    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
+        Ok(self.call(Call::made_by::<Self>(id, Action::Delete(expected))).await?.changed)
     }
 
     /// Finds the records that `listing` [picks](Listing::pick), in any order and perhaps more

@@ -6,6 +6,7 @@ use futures::future::join_all;
 use tokio::time::sleep;
 use uuid::Uuid;
 
+use super::index;
 use crate::{
     Engine, Job, KeyState, Lookup, OnUnknown, Outcome, RefusalCode,
     record::{Response, State, Step},
@@ -19,6 +20,7 @@ const SLACK: Duration = Duration::from_secs(2);
 const SHORT: Duration = Duration::from_millis(200);
 
 /// Checks that a store keeps the [`Store`] contract. It takes a few seconds, and uses random keys.
+/// If the store has an index, that is checked too.
 ///
 /// # Panics
 /// At the first rule that the store breaks, or if a call fails.
@@ -30,6 +32,7 @@ pub async fn check_store(store: impl Store + Clone) {
     deletes_only_a_covered_revision(&store).await;
     keeps_every_kind_of_record_whole(&store).await;
     records_expire(&store).await;
+    index::check(&store).await;
     let engine = Engine::new(store).prefix("contract").store_timeout(Duration::from_secs(20));
     duplicates_share_one_run(&engine).await;
     steps_survive_a_failure(&engine).await;

@@ -1,6 +1,7 @@
 //! Tools for your own tests.
 
 mod contract;
+mod index;
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,11 +10,10 @@ use parking_lot::Mutex;
 pub use self::contract::check_store;
 use crate::{
     MemoryStore,
-    record::State,
     request::name::Hash,
     store::{
-        Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
-        StoreError, Stored, Wanted, async_trait, index::Op,
+        Action, Call, Listed, Listing, Purpose, RecordId, Reply, Revision, Store, StoreError,
+        Stored, Wanted, async_trait, index::Op,
     },
 };
 
@@ -86,6 +86,19 @@ impl TestStore {
         Err(StoreError::unavailable("`TestStore::fail_next_call` failed this call").unapplied())
     }
 
+    /// The entry of an abandoned attempt stays, and is due.
+    fn as_a_dead_process_would(&self, op: &Op) -> Op {
+        let (Op::Put(entry, _) | Op::Remove(entry)) = op else { return op.clone() };
+        let abandoned = &mut self.faults.lock().abandoned;
+        match abandoned.iter().position(|it| *it == (entry.hash, entry.ticket)) {
+            Some(at) => {
+                abandoned.swap_remove(at);
+                Op::Put(*entry, 0)
+            }
+            None => op.clone(),
+        }
+    }
+
     /// If this final write is to be lost, lets the claim's lease lapse in its place.
     async fn abandons(&self, id: &RecordId, expected: Revision) -> Result<bool, StoreError> {
         let Some(claim) = self.memory.get(id).await?.filter(Stored::is_live) else {
@@ -108,60 +121,25 @@ impl TestStore {
 
 #[async_trait]
 impl Store for TestStore {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.enter()?;
-        self.memory.get(id).await
-    }
-
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        self.enter()?;
-        self.memory.insert(id, record, keep).await
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        self.enter()?;
-        if record.state != State::Running && self.abandons(id, expected).await? {
-            return Ok(true);
-        }
-        self.memory.replace(id, expected, record, keep).await
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        self.enter()?;
-        if let Some(expected) = expected
-            && self.abandons(id, expected).await?
-        {
-            return Ok(true);
-        }
-        self.memory.delete(id, expected).await
-    }
-
     /// Calls to the index and for a move's stage never fail, since they come at any time.
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
-        if call.purpose == Purpose::Sign {
-            return self.memory.call(call).await;
-        }
-        let Action::Index(op) = call.action else { return call.by_methods(self).await };
-        let mut op = op.clone();
-        if let Op::Put(entry, _) | Op::Remove(entry) = op {
-            let abandoned = &mut self.faults.lock().abandoned;
-            if let Some(at) = abandoned.iter().position(|it| *it == (entry.hash, entry.ticket)) {
-                abandoned.swap_remove(at);
-                op = Op::Put(entry, 0);
+        let last_write = match call.action {
+            _ if call.purpose == Purpose::Sign => return self.memory.call(call).await,
+            Action::Index(op) => {
+                let op = self.as_a_dead_process_would(op);
+                return self.memory.call(Call { action: Action::Index(&op), ..call }).await;
             }
+            Action::Replace(expected, record, _) if !record.is_running() => Some(expected),
+            Action::Delete(expected) => expected,
+            _ => None,
+        };
+        self.enter()?;
+        if let Some(expected) = last_write
+            && self.abandons(call.id, expected).await?
+        {
+            return Ok(Reply::changed(true));
         }
-        Ok(self.memory.index(call.id.prefix(), &op).into())
+        self.memory.call(call).await
     }
 
     async fn ping(&self) -> Result<(), StoreError> {

@@ -199,9 +199,8 @@ impl<'a> Moving<'a> {
             Action::Delete(None) => {
                 let delete =
                     |side| self.records.call_on(side, id, action, purpose, Extras::default());
-                return Ok((delete(self.sides[0]).await?.changed
-                    | delete(self.sides[1]).await?.changed)
-                    .into());
+                let (old, new) = (delete(self.sides[0]).await?, delete(self.sides[1]).await?);
+                return Ok(Reply::changed(old.changed || new.changed));
             }
             Action::Get | Action::Insert(..) => (None, action.record()),
             Action::Replace(expected, ..) | Action::Delete(Some(expected)) => {
@@ -211,11 +210,11 @@ impl<'a> Moving<'a> {
         let change = Change { expected, new, purpose };
         let pair = self.read(id, purpose).await?;
         match expected {
-            Some(_) => self.replace(pair, change).await.map(Reply::from),
+            Some(_) => self.replace(pair, change).await.map(Reply::changed),
             None if new.is_some() && pair.current().is_none() => {
-                self.insert(pair, change).await.map(Reply::from)
+                self.insert(pair, change).await.map(Reply::found)
             }
-            None => self.answer(pair).await.map(Reply::from),
+            None => self.answer(pair).await.map(Reply::found),
         }
     }
 

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::{
     Action, Call, Listed, Listing, Record, Reply, Revision, Store, StoreError, Stored, Wanted,
-    async_trait, plain_calls,
+    async_trait,
     redis::{
         changed,
         command::Command,
@@ -221,18 +221,18 @@ fn entry_arguments(scope: entry::Scope, record: &Record, keep: Duration) -> [Vec
 
 #[async_trait]
 impl Store for AspNetRedisStore {
-    plain_calls!();
-
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         Ok(match call.action {
-            Action::Get => self.read(&call).await?.into(),
-            Action::Insert(claim, _) => self.claim(&call, claim).await?.into(),
+            Action::Get => Reply::found(self.read(&call).await?),
+            Action::Insert(claim, _) => Reply::found(self.claim(&call, claim).await?),
             Action::Replace(expected, ..) | Action::Delete(Some(expected)) => {
-                self.swap(&call, expected).await?.into()
+                Reply::changed(self.swap(&call, expected).await?)
             }
             // An entry's name cannot be told from a record's.
-            Action::Index(_) => Reply::default(),
-            Action::Delete(None) => changed(self.eval(&DELETE, &call, Vec::new()).await?).into(),
+            Action::Index(_) => Reply::no_index(),
+            Action::Delete(None) => {
+                Reply::changed(changed(self.eval(&DELETE, &call, Vec::new()).await?))
+            }
         })
     }
 

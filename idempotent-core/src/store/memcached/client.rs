@@ -176,15 +176,15 @@ impl Client {
         };
         while let Some(item) = self.read(name)?.filter(is_covered) {
             if change(item.cas)? {
-                return Ok(true.into());
+                return Ok(Reply::changed(true));
             }
         }
-        Ok(false.into())
+        Ok(Reply::changed(false))
     }
 }
 
 fn reply(found: Option<Item>) -> Result<Reply, StoreError> {
-    found.map(|item| Stored::decode(item.bytes, item.left)).transpose().map(Reply::from)
+    found.map(|item| Stored::decode(item.bytes, item.left)).transpose().map(Reply::found)
 }
 
 /// The meta commands had other replies before. A proxy's version is no number, and passes.

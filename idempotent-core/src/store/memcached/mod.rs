@@ -16,7 +16,7 @@ use self::client::{Client, Write};
 use super::{
     Action, Call, Listed, Listing, Purpose, Reply, Store, StoreError, Terms,
     address::{AddressError, unwrapped},
-    async_trait, listing, plain_calls,
+    async_trait, listing,
 };
 use crate::runtime;
 
@@ -120,8 +120,6 @@ fn failed(error: impl fmt::Display) -> StoreError {
 
 #[async_trait]
 impl Store for MemcachedStore {
-    plain_calls!();
-
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         let (name, purpose, send_by) = (call.id.name(), call.purpose, call.send_by());
         if call.id.prefix().len() > 200 || !name.bytes().all(|byte| byte.is_ascii_graphic()) {

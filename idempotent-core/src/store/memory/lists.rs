@@ -44,8 +44,12 @@ impl Lists {
 
     fn set(&mut self, entry: Entry, time: Option<i64>) {
         let at = |time| (entry.list, time, entry.hash, entry.ticket);
-        self.times.remove(&entry).map(|old| self.by_time.remove(&at(old)));
-        self.times.extend(time.map(|time| (entry, time)));
-        self.by_time.extend(time.map(at));
+        if let Some(old) = self.times.remove(&entry) {
+            self.by_time.remove(&at(old));
+        }
+        if let Some(time) = time {
+            self.times.insert(entry, time);
+            self.by_time.insert(at(time));
+        }
     }
 }

@@ -18,8 +18,7 @@ use tokio::time::Instant;
 use self::lists::Lists;
 use super::{
     Action, Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError, Stored,
-    async_trait,
-    index::{Indexed, Op, due_in},
+    async_trait, index::due_in,
 };
 use crate::request::name::Hash;
 
@@ -92,11 +91,6 @@ impl MemoryStore {
         table
     }
 
-    pub(crate) fn index(&self, prefix: &str, op: &Op) -> Indexed {
-        let table = &mut *self.table();
-        table.lists.entry(prefix.into()).or_default().apply(op, due_in(table.now))
-    }
-
     #[cfg(feature = "testing")]
     pub(crate) fn advance(&self, time: Duration) {
         let mut table = self.0.lock();
@@ -111,6 +105,29 @@ impl Table {
 
     fn find(&self, id: &RecordId) -> Option<(Bytes, Duration)> {
         self.live(id).map(|entry| (entry.encoded.clone(), entry.expires - self.now))
+    }
+
+    /// Whether there is a record, at a revision that `expected` covers if that is given.
+    fn covers(&self, id: &RecordId, expected: Option<Revision>) -> bool {
+        self.live(id).is_some_and(|entry| expected.is_none_or(|it| it.covers(entry.revision)))
+    }
+
+    /// Gives the record that was there instead.
+    fn insert(
+        &mut self,
+        id: &RecordId,
+        record: &Record,
+        keep: Duration,
+    ) -> Result<Option<(Bytes, Duration)>, StoreError> {
+        let found = self.find(id);
+        if found.is_none() {
+            if self.bytes >= self.max_bytes {
+                let fix = "the memory store is full: raise its size, shorten the TTL or use Redis";
+                return Err(StoreError::unavailable(fix).unapplied());
+            }
+            self.put(id, record.revision, encode(record), keep);
+        }
+        Ok(found)
     }
 
     fn remove(&mut self, hash: &Hash) {
@@ -134,66 +151,46 @@ fn encode(record: &Record) -> Bytes {
     record.to_bytes().into_boxed_slice().into()
 }
 
-fn decode(found: Option<(Bytes, Duration)>) -> Result<Option<Stored>, StoreError> {
-    found.map(|(bytes, left)| Stored::decode(bytes, left)).transpose()
+/// It comes after the table's lock is given up, since a large body takes a while.
+fn decoded(found: Option<(Bytes, Duration)>) -> Result<Reply, StoreError> {
+    Ok(Reply::found(found.map(|(bytes, left)| Stored::decode(bytes, left)).transpose()?))
 }
 
 #[async_trait]
 impl Store for MemoryStore {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        let found = self.table().find(id);
-        decode(found)
-    }
-
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        let mut table = self.table();
-        let found = table.find(id);
-        if found.is_none() {
-            if table.bytes >= table.max_bytes {
-                let fix = "the memory store is full: raise its size, shorten the TTL or use Redis";
-                return Err(StoreError::unavailable(fix).unapplied());
-            }
-            table.put(id, record.revision, encode(record), keep);
-        }
-        drop(table);
-        decode(found)
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        let encoded = encode(record);
-        let mut table = self.table();
-        let allowed = table.live(id).is_some_and(|entry| expected.covers(entry.revision));
-        if allowed {
-            table.put(id, record.revision, encoded, keep);
-        }
-        Ok(allowed)
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        let mut table = self.table();
-        let covered = |entry: &Entry| expected.is_none_or(|it| it.covers(entry.revision));
-        let allowed = table.live(id).is_some_and(covered);
-        if allowed {
-            table.remove(&id.hash());
-        }
-        Ok(allowed)
-    }
-
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        let id = call.id;
         match call.action {
-            Action::Index(op) => Ok(self.index(call.id.prefix(), op).into()),
-            _ => call.by_methods(self).await,
+            Action::Get => {
+                let found = self.table().find(id);
+                decoded(found)
+            }
+            Action::Insert(record, keep) => {
+                let found = self.table().insert(id, record, keep)?;
+                decoded(found)
+            }
+            Action::Replace(expected, record, keep) => {
+                let encoded = encode(record);
+                let mut table = self.table();
+                let is_covered = table.covers(id, Some(expected));
+                if is_covered {
+                    table.put(id, record.revision, encoded, keep);
+                }
+                Ok(Reply::changed(is_covered))
+            }
+            Action::Delete(expected) => {
+                let mut table = self.table();
+                let is_covered = table.covers(id, expected);
+                if is_covered {
+                    table.remove(&id.hash());
+                }
+                Ok(Reply::changed(is_covered))
+            }
+            Action::Index(op) => {
+                let table = &mut *self.table();
+                let lists = table.lists.entry(id.prefix().into()).or_default();
+                Ok(Reply::indexed(lists.apply(op, due_in(table.now))))
+            }
         }
     }
 

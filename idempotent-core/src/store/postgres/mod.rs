@@ -34,7 +34,7 @@ use self::{
 };
 use super::{
     Action, Call, Listed, Listing, Reply, Store, StoreError, Terms, Wanted, address::AddressError,
-    async_trait, plain_calls, within,
+    async_trait, within,
 };
 use crate::runtime;
 
@@ -175,14 +175,12 @@ async fn migrate(connection: &mut PgConnection) -> Result<(), sqlx::Error> {
 
 #[async_trait]
 impl Store for PostgresStore {
-    plain_calls!();
-
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         let lane = if call.purpose.is_of_running_work() { Lane::Owners } else { Lane::NewWork };
         if let Action::Index(op) = call.action {
             let statement = index::statement(call.id.prefix(), op);
             let rows = self.0.queues.run(lane, statement, call.terms.limit, call.send_by()).await?;
-            return Ok(index::reply(op, &rows).map_err(explain)?.into());
+            return Ok(Reply::indexed(index::reply(op, &rows).map_err(explain)?));
         }
         let statement = Write::of(&call).map(Statement::Shared).unwrap_or_else(|| {
             let name = call.id.name();

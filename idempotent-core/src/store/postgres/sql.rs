@@ -262,9 +262,9 @@ pub(super) fn has_record(row: &PgRow) -> bool {
 /// Reads a name's row: whether it changed, and else the live record with its seconds left.
 pub(super) fn reply(row: &PgRow) -> Result<Reply, StoreError> {
     if !has_record(row) {
-        return row.try_get::<bool, _>(1).map(Reply::from).map_err(explain);
+        return row.try_get::<bool, _>(1).map(Reply::changed).map_err(explain);
     }
     let left = Duration::try_from_secs_f64(row.try_get(3).map_err(explain)?);
     let bytes: Vec<u8> = row.try_get(2).map_err(explain)?;
-    Ok(Some(Stored::decode(bytes, left.map_err(StoreError::unreadable)?)?).into())
+    Ok(Reply::found(Some(Stored::decode(bytes, left.map_err(StoreError::unreadable)?)?)))
 }

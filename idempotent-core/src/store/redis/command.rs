@@ -81,17 +81,18 @@ impl Command {
         Self::Record(OnRecord { id, expected, new, keep_ms, old, shortcut, filing: None })
     }
 
-    /// A write to a record or to the index, in a form that a full server takes.
-    pub(super) fn past_memory_limit(self) -> Self {
-        match self {
-            Self::Script { keys, arguments, .. } => {
+    /// As [`of`](Self::of), in a form that a full server takes.
+    pub(super) fn past_memory_limit(call: &Call<'_>) -> Self {
+        match (Self::of(call), call.action) {
+            (Self::Script { keys, arguments, .. }, Action::Index(_)) => {
                 Self::Script { script: &index::PAST_LIMIT, keys, arguments }
             }
-            Self::Record(OnRecord { id, expected, new, keep_ms, .. }) => {
+            (Self::Record(OnRecord { id, expected, new, keep_ms, .. }), _) => {
                 let expected = expected.map(|it| it.to_bytes().to_vec()).unwrap_or_default();
                 let arguments = vec![expected, new, keep_ms.to_string().into_bytes()];
                 Self::Script { script: &scripts::CALL_PAST_LIMIT, keys: vec![id.name()], arguments }
             }
+            (delete, _) => delete,
         }
     }
 

@@ -29,7 +29,7 @@ use self::{
 };
 use super::{
     Action, Call, Expiry, Listed, Listing, Purpose, Record, Reply, Store, StoreError, Stored,
-    address::AddressError, async_trait, plain_calls,
+    address::AddressError, async_trait,
 };
 use crate::record::Glimpse;
 
@@ -130,6 +130,42 @@ impl RedisStore {
         }
     }
 
+    /// Sends a call in its usual form, and in another where Redis refuses that one. Also tells whether
+    /// the call's filing was made.
+    async fn send(&self, call: &Call<'_>) -> (Result<Value, StoreError>, bool) {
+        let filing = call.filing.filter(|_| self.can_file(call.id.prefix()));
+        let command = match filing {
+            Some(&filing) => Command::of(call).filing(filing),
+            None => Command::of(call),
+        };
+        match self.client.send(call, command).await {
+            Ok(reply) => {
+                let is_filed = filing.is_some() && reply == Value::Int(1);
+                (Ok(reply), is_filed)
+            }
+            Err(error) => (Box::pin(self.send_again(call, error, filing.is_some())).await, false),
+        }
+    }
+
+    async fn send_again(
+        &self,
+        call: &Call<'_>,
+        mut error: StoreError,
+        had_filing: bool,
+    ) -> Result<Value, StoreError> {
+        // The index may be all that was refused. The record's write is safe to repeat.
+        if had_filing && error.is_out_of_reach() {
+            match self.client.send(call, Command::of(call)).await {
+                Ok(reply) => return Ok(reply),
+                Err(again) => error = again.perhaps_applied(),
+            }
+        }
+        if is_full(&error) && call.may_pass_memory_limit() {
+            return self.client.send(call, Command::past_memory_limit(call)).await;
+        }
+        Err(error)
+    }
+
     /// For a claim whose first `reply` does not settle it.
     async fn look_again(
         &self,
@@ -213,42 +249,27 @@ fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
 
 #[async_trait]
 impl Store for RedisStore {
-    plain_calls!();
-
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         if call.purpose == Purpose::Probe {
             primaries::check_probe(&self.client, &call).await?;
         }
-        let filing = call.filing.filter(|_| self.can_file(call.id.prefix()));
-        let mut reply = match filing {
-            Some(&filing) => self.client.send(&call, Command::of(&call).filing(filing)).await,
-            None => self.client.send(&call, Command::of(&call)).await,
-        };
-        let is_filed = filing.is_some() && matches!(reply, Ok(Value::Int(1)));
-        if filing.is_some() && reply.as_ref().is_err_and(StoreError::is_out_of_reach) {
-            // The index may be all that was refused. The record's write is safe to repeat.
-            let again = Box::pin(self.client.send(&call, Command::of(&call))).await;
-            reply = again.map_err(StoreError::perhaps_applied);
-        }
-        if reply.as_ref().is_err_and(is_full) && call.may_pass_memory_limit() {
-            reply = Box::pin(self.client.send(&call, Command::of(&call).past_memory_limit())).await;
-        }
+        let (reply, is_filed) = self.send(&call).await;
         let is_unsettled = match &reply {
             // Only a script can tell how much is left of its lease.
             Ok(Value::BulkString(found)) => !Glimpse::says_finished(found),
             reply => reply.as_ref().is_err_and(|error| error.may_lose()),
         };
-        let reply: Reply = match call.action {
+        let reply = match call.action {
             Action::Insert(claim, _) if is_unsettled => {
-                Box::pin(self.look_again(&call, claim, reply)).await?.into()
+                Reply::found(Box::pin(self.look_again(&call, claim, reply)).await?)
             }
-            Action::Insert(..) | Action::Get => stored(reply?)?.into(),
+            Action::Insert(..) | Action::Get => Reply::found(stored(reply?)?),
             Action::Index(_) => {
                 let indexed = index::reply(reply?)?;
                 self.note_index(call.id.prefix());
-                indexed.into()
+                Reply::indexed(indexed)
             }
-            Action::Replace(..) | Action::Delete(_) => changed(reply?).into(),
+            Action::Replace(..) | Action::Delete(_) => Reply::changed(changed(reply?)),
         };
         Ok(Reply { is_filed, ..reply })
     }

@@ -46,33 +46,6 @@ impl Panicky {
 
 #[async_trait]
 impl Store for Panicky {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.inner.get(id).await
-    }
-
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        self.inner.insert(id, record, keep).await
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        self.inner.replace(id, expected, record, keep).await
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        self.inner.delete(id, expected).await
-    }
-
     async fn ping(&self) -> Result<(), StoreError> {
         self.enter("ping");
         self.inner.ping().await

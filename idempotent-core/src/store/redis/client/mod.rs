@@ -26,6 +26,7 @@ mod window;
 
 use std::{sync::Arc, time::Duration};
 
+use deadpool_redis::redis::Value;
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared, select_ok},
@@ -39,8 +40,8 @@ use self::{
     address::Host, connection::Toward, facts::Facts, node::Node, router::Router, source::Source,
     topology::Topology,
 };
-use super::errors::unsent;
-use crate::store::{StoreError, within};
+use super::{command::Command, errors::unsent};
+use crate::store::{Call, StoreError, within};
 
 /// How long a handshake may take, whatever becomes of the call that started it.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
@@ -62,6 +63,14 @@ impl Client {
         let mut own = self.routers.get_or_default().lock();
         own.take_if(|router| router.runtime != runtime::Handle::current().id());
         own.get_or_insert_with(|| Router::new(self.topology.clone())).clone()
+    }
+
+    pub fn send<'a>(
+        &self,
+        call: &'a Call<'a>,
+        command: Command,
+    ) -> impl Future<Output = Result<Value, StoreError>> + use<'a> {
+        send::send(self.router(), call, command)
     }
 
     /// Succeeds if any primary answers.

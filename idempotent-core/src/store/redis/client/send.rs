@@ -10,7 +10,6 @@ use futures::future::poll_immediate;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Client,
     connection::Toward,
     facts::Facts,
     layout::{UNNAMED, host_beside},
@@ -54,28 +53,30 @@ struct Sending<'a> {
     may_have_landed: bool,
 }
 
-impl Client {
-    /// Sends one of `call`'s commands, which is safe to repeat.
-    ///
-    /// Each call allocates this future, so what few calls need is boxed.
-    pub async fn send(&self, call: &Call<'_>, command: Command) -> Result<Value, StoreError> {
-        let (router, command) = (self.router(), Arc::new(command));
-        let (retries, is_asking, may_have_landed) = Default::default();
-        let mut sending = Sending { router, call, command, retries, is_asking, may_have_landed };
-        let mut node = match sending.router.known_node(sending.command.key()) {
-            Some(node) => node,
-            None => sending.route().await?,
+/// Sends one of `call`'s commands, which is safe to repeat.
+///
+/// Each call allocates this future, so what few calls need is boxed.
+pub(super) async fn send(
+    router: Arc<Router>,
+    call: &Call<'_>,
+    command: Command,
+) -> Result<Value, StoreError> {
+    let command = Arc::new(command);
+    let mut sending =
+        Sending { router, call, command, retries: 0, is_asking: false, may_have_landed: false };
+    let mut node = match sending.router.known_node(sending.command.key()) {
+        Some(node) => node,
+        None => sending.route().await?,
+    };
+    for _ in 0..MAX_TRIES {
+        let next = match sending.try_at(&node).await {
+            Ok(reply) => return Ok(reply),
+            Err(failure) => Box::pin(sending.next_after(failure, &node)),
         };
-        for _ in 0..MAX_TRIES {
-            let next = match sending.try_at(&node).await {
-                Ok(reply) => return Ok(reply),
-                Err(failure) => Box::pin(sending.next_after(failure, &node)),
-            };
-            node = next.await.map_err(|error| sending.give_up(error))?;
-        }
-        let error = StoreError::unavailable("Redis keeps redirecting the call").unapplied();
-        Err(sending.give_up(error))
+        node = next.await.map_err(|error| sending.give_up(error))?;
     }
+    let error = StoreError::unavailable("Redis keeps redirecting the call").unapplied();
+    Err(sending.give_up(error))
 }
 
 impl Sending<'_> {
