@@ -31,12 +31,23 @@ use crate::{context::Context, http::refusal::Refusal, idempotency::Idempotency};
 /// The attempt begins after all extractors have run. Its methods panic before that: inside
 /// another extractor, or in one of the attribute's expressions.
 #[derive(Clone)]
-pub struct Attempt(pub(crate) Rc<Context>);
+pub struct Attempt {
+    pub(crate) context: Rc<Context>,
+}
 
 /// Keeps a step's own error apart from a refusal.
 enum StepError<E> {
     Work(E),
     Refused(Refusal),
+}
+
+impl<E: From<Refusal>> StepError<E> {
+    fn into_own(self) -> E {
+        match self {
+            Self::Work(error) => error,
+            Self::Refused(refusal) => refusal.into(),
+        }
+    }
 }
 
 impl<E> From<idempotent_core::Refusal> for StepError<E> {
@@ -47,15 +58,10 @@ impl<E> From<idempotent_core::Refusal> for StepError<E> {
 
 impl Attempt {
     pub(crate) fn begun(&self) -> &idempotent_core::Attempt {
-        self.0.attempt.get().expect("an `Attempt` can be used only inside the handler or `recover`")
-    }
-
-    /// Notes a refusal that the handler may pass on inside an error type of its own.
-    pub(crate) fn refused(&self, refusal: Refusal) -> Refusal {
-        if refusal.interrupts() {
-            self.0.was_refused.set(true);
-        }
-        refusal
+        self.context
+            .attempt
+            .get()
+            .expect("an `Attempt` can be used only inside the handler or `recover`")
     }
 
     /// The key, with a GUID in lower case and hyphenated. `None` if the request has none,
@@ -117,7 +123,7 @@ impl Attempt {
         E: From<Refusal>,
     {
         let work = async { work.await.map_err(StepError::Work) };
-        self.begun().step(name, work).await.map_err(|error| self.step_error(error))
+        self.begun().step(name, work).await.map_err(StepError::into_own)
     }
 
     /// As [`step`](Self::step), for one whose failure changes nothing in what the work does next,
@@ -135,14 +141,7 @@ impl Attempt {
         E: From<Refusal>,
     {
         let work = async { work.await.map_err(StepError::Work) };
-        self.begun().independent_step(name, work).await.map_err(|error| self.step_error(error))
-    }
-
-    fn step_error<E: From<Refusal>>(&self, error: StepError<E>) -> E {
-        match error {
-            StepError::Work(error) => error,
-            StepError::Refused(refusal) => self.refused(refusal).into(),
-        }
+        self.begun().independent_step(name, work).await.map_err(StepError::into_own)
     }
 }
 
@@ -151,12 +150,13 @@ impl FromRequest for Attempt {
     type Future = Ready<Result<Self, Refusal>>;
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
-        ready(Context::of(request).map(Self).map_err(|it| Idempotency::for_extractor(it, request)))
+        let attempt = Context::of(request).map(|context| Self { context });
+        ready(attempt.map_err(|it| Idempotency::for_extractor(it, request)))
     }
 }
 
 impl fmt::Debug for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Attempt").field(&self.0.attempt.get().map(|it| it.number())).finish()
+        f.debug_tuple("Attempt").field(&self.context.attempt.get().map(|it| it.number())).finish()
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use actix_web::{FromRequest, HttpRequest, HttpResponse, Responder, dev::Payload};
 use futures::future::Either;
-use idempotent_core::{__private::Trace, Attempt};
+use idempotent_core::{Attempt, adapter::Trace};
 
 use crate::{
     context::Context,
@@ -93,7 +93,7 @@ where
         Err(refusal) => return Either::Left(ready(respond(refusal.into(), &request, &trace))),
     };
     route.handler = Some(handler);
-    let span = trace.0.clone();
+    let span = trace.span.clone();
     let protected = move |context: Rc<Context>| async move {
         let (request, context, options) = (&request, &*context, handler.options);
         let prepared = match Prepared::new(request, options, ask_then_body.is_some()) {
@@ -149,7 +149,7 @@ where
     async fn call(&mut self, attempt: &Attempt) -> Result<HttpResponse, Refusal> {
         #[cfg(feature = "postgres")]
         if self.context.takes_transaction.get() {
-            Box::pin(attempt.reserve_connection()).await?;
+            Box::pin(idempotent_core::adapter::transaction::reserve(attempt)).await?;
         }
         if let Some(ask_then_body) = self.ask_then_body.take() {
             *self.body = Some(Box::pin(ask_then_body(Asker::default())).await.0);

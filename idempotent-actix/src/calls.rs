@@ -3,9 +3,11 @@
 use std::{fmt, rc::Rc};
 
 use actix_web::HttpResponse;
-use futures::{Stream, TryStreamExt};
+use futures::{FutureExt, Stream, TryStreamExt};
+use idempotent_core::adapter::refuse;
 use idempotent_core::{
-    __private::Response, Erasure, Event, Job, KeyStatus, Lookup, Outcome, Unfinished,
+    Erasure, Event, Job, KeyStatus, Lookup, Unfinished,
+    adapter::{self, Desk, Response},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::Span;
@@ -17,8 +19,19 @@ use crate::{
     http::{refusal::Refusal, response},
     idempotency::Idempotency,
     options::Options,
-    tasks::TaskBuilder,
 };
+
+/// What became of a [`Job`]: `Ran`, `Replayed`, `Failed` or `Refused`.
+pub type Outcome<T, E> = idempotent_core::Outcome<T, E, Refusal>;
+
+/// A declared task, through which work is submitted and awaited. `I` is its input and `O` its result.
+///
+/// Make one with [`Idempotency::task`], and give it to the app in `web::Data`. Its methods are those
+/// of [`idempotent_core::Task`].
+pub type Task<I, O> = idempotent_core::Task<I, O, Refusal>;
+
+/// A task's options, which are those of [`idempotent_core::TaskBuilder`].
+pub type TaskBuilder<I, O> = idempotent_core::TaskBuilder<I, O, Refusal>;
 
 impl Idempotency {
     /// Runs `work` once for the job's key, on this service's store and prefix, and gives every
@@ -54,20 +67,21 @@ impl Idempotency {
         T: Serialize + DeserializeOwned + 'static,
         E: 'static,
     {
-        let engine = self.0.engine.clone();
-        let admission = engine.admit(&mut job, is_inside_running_work());
+        let engine = self.settings.engine.clone();
+        let admission = adapter::admit(&engine, &mut job, is_inside_running_work());
         #[cfg(feature = "dashboard")]
-        self.0.operations.add(job.operation(), &engine);
-        Detachable::new(Rc::default(), Span::current(), move |context: Rc<Context>| async move {
+        self.settings.operations.add(job.operation(), &engine);
+        let run = move |context: Rc<Context>| async move {
             context.must_finish.set(true);
             let work = |attempt| {
                 begin_work(&context, &attempt);
-                work(Attempt(context.clone()))
+                work(Attempt { context: context.clone() })
             };
             let outcome = engine.run(job, work).await;
             drop(admission);
             outcome
-        })
+        };
+        Detachable::new(Rc::default(), Span::current(), run).map(|it| it.map_refusal(Refusal::from))
     }
 
     /// Declares the task `name`. Do it once at start-up, on every server, **outside** the
@@ -104,15 +118,15 @@ impl Idempotency {
     {
         let name = name.into();
         #[cfg(feature = "dashboard")]
-        self.0.operations.add(&name, &self.0.engine);
-        TaskBuilder(self.0.engine.task(name, async move |attempt, input| {
+        self.settings.operations.add(&name, &self.settings.engine);
+        adapter::declare(&self.settings.engine, name, async move |attempt, input| {
             let context = Rc::<Context>::default();
             let work = async {
                 begin_work(&context, &attempt);
-                work(Attempt(context.clone()), input).await
+                work(Attempt { context: context.clone() }, input).await
             };
             in_context(&context, work).await
-        }))
+        })
     }
 
     /// Looks a key up. `None` if it was never used, was freed, or has expired.
@@ -120,7 +134,7 @@ impl Idempotency {
     /// # Errors
     /// If the lookup is invalid, or the store fails.
     pub async fn status(&self, lookup: &Lookup) -> Result<Option<KeyStatus>, Refusal> {
-        Ok(self.0.engine.status(lookup).await?)
+        Ok(self.settings.engine.status(lookup).await?)
     }
 
     /// Reads a job's stored result, or a route's JSON body, and runs nothing. `None` until there
@@ -133,7 +147,7 @@ impl Idempotency {
     where
         T: Serialize + DeserializeOwned,
     {
-        Ok(self.0.engine.result(lookup).await?)
+        Ok(self.settings.engine.result(lookup).await?)
     }
 
     /// What [`Attempt::derived_key`](crate::Attempt::derived_key) gave this key for `label`.
@@ -146,7 +160,7 @@ impl Idempotency {
         lookup: &Lookup,
         label: &str,
     ) -> Result<Option<String>, Refusal> {
-        Ok(self.0.engine.derived_key(lookup, label).await?)
+        Ok(self.settings.engine.derived_key(lookup, label).await?)
     }
 
     /// All work that is running or has an unknown outcome, and tasks that wait, in no order. It
@@ -155,14 +169,14 @@ impl Idempotency {
     /// A store that cannot list gives `not-configured`. An unreadable record is listed by its
     /// name if its state can still be told, and is otherwise logged and skipped.
     pub fn unfinished(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
-        self.0.engine.unfinished().err_into()
+        self.settings.engine.unfinished().err_into()
     }
 
     /// What [needs a person](Unfinished::is_held), in no order. It reads the index.
     ///
     /// The first call on a store also walks it once. A store that has no index is walked each time.
     pub fn held(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {
-        self.0.engine.held().err_into()
+        self.settings.engine.held().err_into()
     }
 
     /// The entry that [`unfinished`](Self::unfinished) has for one key, if it has one.
@@ -170,7 +184,7 @@ impl Idempotency {
     /// # Errors
     /// If the lookup is invalid, or the store fails.
     pub async fn find_unfinished(&self, lookup: &Lookup) -> Result<Option<Unfinished>, Refusal> {
-        Ok(self.0.engine.find_unfinished(lookup).await?)
+        Ok(self.settings.engine.find_unfinished(lookup).await?)
     }
 
     /// How many entries [`held`](Self::held) has.
@@ -178,7 +192,7 @@ impl Idempotency {
     /// # Errors
     /// If the store fails or cannot list.
     pub async fn count_held(&self) -> Result<u64, Refusal> {
-        Ok(self.0.engine.count_held().await?)
+        Ok(self.settings.engine.count_held().await?)
     }
 
     /// Gives a key whose outcome is unknown the response that retries will get from now on. For a
@@ -189,15 +203,15 @@ impl Idempotency {
     /// `in-progress` while work runs and is not overdue; otherwise if the lookup is invalid, the response is
     /// too large to store or is not of the job's or the task's type, or the store fails.
     pub async fn resolve(&self, lookup: &Lookup, response: HttpResponse) -> Result<bool, Refusal> {
-        Ok(self.0.engine.resolve_with(lookup, self.to_stored(response).await?).await?)
+        Ok(Desk::of(&self.settings.engine).resolve(lookup, self.to_stored(response).await?).await?)
     }
 
     pub(crate) async fn to_stored(&self, response: HttpResponse) -> Result<Response, Refusal> {
         let (_, stored) =
-            response::collect(response, self.0.options.keeping(&Options::UNSET)).await;
+            response::collect(response, self.settings.options.keeping(&Options::UNSET)).await;
         if stored.body().is_err() || stored.status() < 200 {
             let fix = "resolve a key with a whole response that fits the limit";
-            return Err(idempotent_core::Refusal::not_configured(fix).into());
+            return Err(refuse::not_configured(fix).into());
         }
         Ok(stored)
     }
@@ -209,7 +223,7 @@ impl Idempotency {
     /// # Errors
     /// `in-progress` while work runs and is not overdue; otherwise if the lookup is invalid or the store fails.
     pub async fn release(&self, lookup: &Lookup) -> Result<bool, Refusal> {
-        Ok(self.0.engine.release(lookup).await?)
+        Ok(self.settings.engine.release(lookup).await?)
     }
 
     /// As [`release`](Self::release), and its [failed steps](Unfinished::failed_steps) run again.
@@ -218,7 +232,7 @@ impl Idempotency {
     /// # Errors
     /// As `release`.
     pub async fn release_with_failed_steps(&self, lookup: &Lookup) -> Result<bool, Refusal> {
-        Ok(self.0.engine.release_with_failed_steps(lookup).await?)
+        Ok(self.settings.engine.release_with_failed_steps(lookup).await?)
     }
 
     /// Deletes a key's record, and its business key's, so that the next request runs. It also
@@ -228,7 +242,7 @@ impl Idempotency {
     /// # Errors
     /// `in-progress` while work runs and is not overdue; otherwise if the lookup is invalid or the store fails.
     pub async fn forget(&self, lookup: &Lookup) -> Result<bool, Refusal> {
-        Ok(self.0.engine.forget(lookup).await?)
+        Ok(self.settings.engine.forget(lookup).await?)
     }
 
     /// Removes one caller's stored results, and those of the steps of work that was given up. Their
@@ -240,20 +254,20 @@ impl Idempotency {
     /// If the caller is empty, the store fails or cannot list, or a record that may be the caller's
     /// is unreadable. [`Refusal::erased`] says how far it got, and calling it again is safe.
     pub async fn erase(&self, caller: impl Serialize) -> Result<Erasure, Refusal> {
-        Ok(self.0.engine.erase(caller).await?)
+        Ok(self.settings.engine.erase(caller).await?)
     }
 
     /// A clone whose `resolve`, `release`, `forget` and erasures are in the history under this name
     /// and reason. At most 500 bytes of each are kept.
     pub fn acting_as(&self, who: &str, why: &str) -> Self {
         let mut acting = self.clone();
-        acting.settings_mut().engine = self.0.engine.acting_as(who, why);
+        acting.settings_mut().engine = self.settings.engine.acting_as(who, why);
         acting
     }
 
     /// What was resolved, released, forgotten or erased in the last 30 days, the newest first. A store
     /// that has no index gives `not-configured`.
     pub fn history(&self) -> impl Stream<Item = Result<Event, Refusal>> + Send + '_ {
-        self.0.engine.history().err_into()
+        self.settings.engine.history().err_into()
     }
 }

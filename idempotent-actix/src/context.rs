@@ -7,6 +7,7 @@ use std::{
 
 use actix_web::{HttpMessage, HttpRequest};
 use idempotent_core::Refusal;
+use idempotent_core::adapter::refuse;
 
 #[derive(Default)]
 pub(crate) struct Context {
@@ -16,8 +17,6 @@ pub(crate) struct Context {
     pub must_finish: Cell<bool>,
     /// Set when something inside a filter refused the request before the handler ran.
     pub never_ran: Cell<bool>,
-    /// Set when a step or the transaction gave the handler a refusal.
-    pub was_refused: Cell<bool>,
     /// Set by the `Transaction` extractor.
     #[cfg(feature = "postgres")]
     pub takes_transaction: Cell<bool>,
@@ -32,7 +31,7 @@ impl Context {
         let mut extensions = request.extensions_mut();
         if let Some(outer) = extensions.get::<Rc<Self>>() {
             outer.never_ran.set(true);
-            return Err(Refusal::not_configured(
+            return Err(refuse::not_configured(
                 "this route is protected twice: remove its `#[idempotent]` or inner filter, \
                  or leave it out of the outer filter with `skip`",
             ));
@@ -44,7 +43,7 @@ impl Context {
 
     pub fn of(request: &HttpRequest) -> Result<Rc<Self>, Refusal> {
         request.extensions().get::<Rc<Self>>().cloned().ok_or_else(|| {
-            Refusal::not_configured("add `#[idempotent]` or an `IdempotencyFilter` to this route")
+            refuse::not_configured("add `#[idempotent]` or an `IdempotencyFilter` to this route")
         })
     }
 }

@@ -16,9 +16,10 @@ use actix_web::{
     HttpRequest,
     http::header::{AUTHORIZATION, FORWARDED, HOST, HeaderName, HeaderValue, X_FORWARDED_HOST},
 };
+use idempotent_core::adapter::refuse;
 use idempotent_core::{
-    __private::request::{Fingerprint, Key},
     Refusal,
+    adapter::request::{Fingerprint, Key},
 };
 use smallvec::SmallVec;
 
@@ -53,7 +54,7 @@ impl Rule {
 
     pub fn of(&self, request: &HttpRequest, key: KeyFacts<'_>) -> Result<Fingerprint, Refusal> {
         if matches!(self, Self::Exactly(names) if names.is_empty()) {
-            return Err(Refusal::not_configured(
+            return Err(refuse::not_configured(
                 "give `credentials` the names of one or more headers",
             ));
         }

@@ -42,20 +42,29 @@ use crate::{
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct IdempotencyFilter(Settings);
+pub struct IdempotencyFilter {
+    settings: Settings,
+}
 
 impl IdempotencyFilter {
     /// A filter with the service's defaults.
     pub fn new() -> Self {
-        Self(Settings { options: Options::UNSET, skip: None, fills: Vec::new(), recover: None })
+        Self {
+            settings: Settings {
+                options: Options::UNSET,
+                skip: None,
+                fills: Vec::new(),
+                recover: None,
+            },
+        }
     }
 
     fn options_mut(&mut self) -> &mut Options {
-        &mut self.0.options
+        &mut self.settings.options
     }
 
     fn fill(mut self, fill: impl Fn(RouteValues, &HttpRequest) -> RouteValues + 'static) -> Self {
-        self.0.fills.push(Rc::new(fill));
+        self.settings.fills.push(Rc::new(fill));
         self
     }
 
@@ -115,13 +124,13 @@ impl IdempotencyFilter {
             let function = function.clone();
             async move { Recovers::<(Args,)>::ask(function, &request).await }.boxed_local()
         };
-        self.0.recover = Some(Rc::new(ask));
+        self.settings.recover = Some(Rc::new(ask));
         self
     }
 
     /// Lets the requests for which `skip` is true through untouched.
     pub fn skip(mut self, skip: impl Fn(&HttpRequest) -> bool + 'static) -> Self {
-        self.0.skip = Some(Rc::new(skip));
+        self.settings.skip = Some(Rc::new(skip));
         self
     }
 }
@@ -135,7 +144,7 @@ impl Default for IdempotencyFilter {
 impl fmt::Debug for IdempotencyFilter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("IdempotencyFilter")
-            .field("options", &self.0.options)
+            .field("options", &self.settings.options)
             .finish_non_exhaustive()
     }
 }
@@ -152,6 +161,6 @@ where
     type Future = Ready<Result<Filtered<S>, ()>>;
 
     fn new_transform(&self, service: S) -> Self::Future {
-        ready(Ok(Filtered::new(service, self.0.clone())))
+        ready(Ok(Filtered::new(service, self.settings.clone())))
     }
 }

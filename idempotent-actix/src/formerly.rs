@@ -3,6 +3,7 @@
 use actix_web::HttpRequest;
 use compact_str::{CompactString, format_compact};
 use idempotent_core::Refusal;
+use idempotent_core::adapter::refuse;
 
 /// The old route's operation, from its method and pattern in any spacing and letter case.
 pub(crate) fn operation(formerly: &str) -> Result<CompactString, Refusal> {
@@ -11,7 +12,7 @@ pub(crate) fn operation(formerly: &str) -> Result<CompactString, Refusal> {
         pattern if pattern.starts_with('/') => {
             Ok(format_compact!("{} {pattern}", method.to_ascii_uppercase()))
         }
-        _ => Err(Refusal::not_configured(
+        _ => Err(refuse::not_configured(
             "`formerly` takes a method and the old route's whole pattern, as in \"POST /old/{id}\"",
         )),
     }
@@ -38,7 +39,7 @@ pub(crate) fn path(operation: &str, request: &HttpRequest) -> Result<String, Ref
     own.sort_unstable();
     names.sort_unstable();
     if own != names {
-        return Err(Refusal::not_configured(format!(
+        return Err(refuse::not_configured(format!(
             "`formerly` has the parameters {names:?}, and the route has {own:?}: \
              give the new route the old one's parameters, under the same names"
         )));

@@ -3,9 +3,10 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
+use idempotent_core::adapter::refuse;
 use idempotent_core::{
-    __private::{Trace, request::Caller},
     AddressError, Engine, MemoryStore, RedisStore,
+    adapter::{Trace, request::Caller},
     store::Store,
 };
 use serde::Serialize;
@@ -27,7 +28,9 @@ type Render = dyn Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync;
 /// timeout, encryption, a move, and what is allowed. So a method that changes one panics after that.
 #[derive(Clone)]
 #[must_use]
-pub struct Idempotency(pub(crate) Arc<Settings>);
+pub struct Idempotency {
+    pub(crate) settings: Arc<Settings>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -60,7 +63,7 @@ impl Settings {
     pub fn check_move(&self) -> Result<(), idempotent_core::Refusal> {
         let is_missing = |name: &&&str| self.guarding_keys().all(|own| own != **name);
         match self.set_on_the_old.iter().find(is_missing) {
-            Some(name) => Err(idempotent_core::Refusal::only_on_the_old(name)),
+            Some(name) => Err(refuse::only_on_the_old(name)),
             None => Ok(()),
         }
     }
@@ -73,7 +76,7 @@ impl Idempotency {
     }
 
     fn on(engine: Engine) -> Self {
-        Self(Arc::new(Settings {
+        let settings = Settings {
             engine,
             options: Options::UNSET,
             caller: None,
@@ -82,7 +85,8 @@ impl Idempotency {
             credentials: Rule::ByName,
             #[cfg(feature = "dashboard")]
             operations: Arc::default(),
-        }))
+        };
+        Self { settings: Arc::new(settings) }
     }
 
     /// Keeps records in the store at `address`: `memory:`, a `redis://`, `postgres://` or
@@ -111,7 +115,7 @@ impl Idempotency {
     }
 
     pub(crate) fn settings_mut(&mut self) -> &mut Settings {
-        Arc::make_mut(&mut self.0)
+        Arc::make_mut(&mut self.settings)
     }
 
     fn options_mut(&mut self) -> &mut Options {
@@ -122,28 +126,28 @@ impl Idempotency {
     ///
     /// Records made under another prefix are not found, so their keys run again.
     pub fn prefix(mut self, prefix: &str) -> Self {
-        self.settings_mut().engine = self.0.engine.clone().prefix(prefix);
+        self.settings_mut().engine = self.settings.engine.clone().prefix(prefix);
         self
     }
 
     /// How long one store call may take before it counts as failed. Default: 2000.
     pub fn store_timeout_ms(mut self, milliseconds: u64) -> Self {
         let timeout = Duration::from_millis(milliseconds);
-        self.settings_mut().engine = self.0.engine.clone().store_timeout(timeout);
+        self.settings_mut().engine = self.settings.engine.clone().store_timeout(timeout);
         self
     }
 
     /// Accepts a store that may evict records, and with it that an evicted key runs again.
     /// Default: new work on such a store is `not-configured`, and [`ping`](Self::ping) fails.
     pub fn allow_eviction(mut self) -> Self {
-        self.settings_mut().engine = self.0.engine.clone().allow_eviction();
+        self.settings_mut().engine = self.settings.engine.clone().allow_eviction();
         self
     }
 
     /// Accepts a store that may lose accepted tasks: a Redis with neither an append-only file nor a
     /// replica, or one that cannot list its keys. Default: `submit` is `not-configured` there.
     pub fn allow_data_loss(mut self) -> Self {
-        self.settings_mut().engine = self.0.engine.clone().allow_data_loss();
+        self.settings_mut().engine = self.settings.engine.clone().allow_data_loss();
         self
     }
 
@@ -154,7 +158,7 @@ impl Idempotency {
     /// ASP.NET layout, which C# must read, then answers `not-configured`.
     #[cfg(feature = "encryption")]
     pub fn encrypt_with(mut self, keyring: idempotent_core::Keyring) -> Self {
-        self.settings_mut().engine = self.0.engine.clone().encrypt_with(keyring);
+        self.settings_mut().engine = self.settings.engine.clone().encrypt_with(keyring);
         self
     }
 
@@ -176,8 +180,9 @@ impl Idempotency {
     /// If either store is down, nothing new runs. A step that is skipped, two names for one store, or a
     /// setting on `old` alone is `not-configured`.
     pub fn moving_from(mut self, old: Self) -> Self {
-        self.settings_mut().set_on_the_old = old.0.guarding_keys().collect();
-        self.settings_mut().engine = self.0.engine.clone().moving_from(old.0.engine.clone());
+        self.settings_mut().set_on_the_old = old.settings.guarding_keys().collect();
+        self.settings_mut().engine =
+            self.settings.engine.clone().moving_from(old.settings.engine.clone());
         self
     }
 
@@ -192,8 +197,8 @@ impl Idempotency {
     /// store alone has not ended within a minute. `not-configured` if the old store cannot list: see
     /// [`finish_move_after_waiting`](Self::finish_move_after_waiting).
     pub async fn finish_move(&self) -> Result<u64, Refusal> {
-        self.0.check_move()?;
-        Ok(self.0.engine.finish_move().await?)
+        self.settings.check_move()?;
+        Ok(self.settings.engine.finish_move().await?)
     }
 
     /// As [`finish_move`](Self::finish_move), for an old store that cannot list. With it you say that
@@ -202,8 +207,8 @@ impl Idempotency {
     /// # Errors
     /// As `finish_move`, except that the store need not list.
     pub async fn finish_move_after_waiting(&self) -> Result<u64, Refusal> {
-        self.0.check_move()?;
-        Ok(self.0.engine.finish_move_after_waiting().await?)
+        self.settings.check_move()?;
+        Ok(self.settings.engine.finish_move_after_waiting().await?)
     }
 
     /// Takes [`finish_move`](Self::finish_move) back, so that servers may have the old store alone again.
@@ -211,7 +216,7 @@ impl Idempotency {
     /// # Errors
     /// `not-configured` once a server has had the new store alone. Otherwise if a store fails.
     pub async fn reopen_old_store(&self) -> Result<(), Refusal> {
-        Ok(self.0.engine.reopen_old_store().await?)
+        Ok(self.settings.engine.reopen_old_store().await?)
     }
 
     /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
@@ -256,8 +261,8 @@ impl Idempotency {
     /// # Errors
     /// If the store does not take a write in time, or once a drain has begun.
     pub async fn ping(&self) -> Result<(), Refusal> {
-        self.0.check_move()?;
-        Ok(self.0.engine.ping().await?)
+        self.settings.check_move()?;
+        Ok(self.settings.engine.ping().await?)
     }
 
     /// Stops claiming keys and taking tasks, then waits until running work has finished and is saved,
@@ -267,7 +272,7 @@ impl Idempotency {
     /// Call it **before** the server stops, because actix waits only for connections. From then
     /// on new keys get `store-unavailable`, and finished ones still replay.
     pub async fn drain(&self, limit: Duration) -> bool {
-        self.0.engine.drain(limit).await
+        self.settings.engine.drain(limit).await
     }
 
     /// Waits for SIGTERM or Ctrl-C, then [drains](Self::drain). Give it to
@@ -287,13 +292,13 @@ impl Idempotency {
         let wrapped = || request.app_data::<web::Data<Self>>().map(web::Data::get_ref);
         request.app_data().or_else(wrapped).ok_or_else(|| {
             let fix = "add `.app_data(idempotency.clone())` to the App, with an `Idempotency`";
-            idempotent_core::Refusal::not_configured(fix)
+            refuse::not_configured(fix)
         })
     }
 
     /// The response for a refusal, through the service's hook if it has one.
     pub(crate) fn render(refusal: &Refusal, request: &HttpRequest) -> HttpResponse {
-        match Self::of(request).ok().and_then(|this| this.0.render.as_ref()) {
+        match Self::of(request).ok().and_then(|this| this.settings.render.as_ref()) {
             Some(render) => refusal.with_retry_after(render(refusal, request)),
             None => refusal.error_response(),
         }
@@ -304,7 +309,7 @@ impl Idempotency {
         refusal: idempotent_core::Refusal,
         request: &HttpRequest,
     ) -> Refusal {
-        Trace(tracing::Span::none()).refused(&refusal);
+        Trace { span: tracing::Span::none() }.refused(&refusal);
         let refusal = Refusal::from(refusal);
         let response = Self::render(&refusal, request);
         refusal.rendered_as(response)
@@ -326,6 +331,6 @@ async fn stop_signal() -> std::io::Result<()> {
 
 impl fmt::Debug for Idempotency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Idempotency").field("engine", &self.0.engine).finish_non_exhaustive()
+        f.debug_struct("Idempotency").field("engine", &self.settings.engine).finish_non_exhaustive()
     }
 }

@@ -82,7 +82,6 @@ mod recover;
 mod route;
 #[cfg(feature = "dashboard")]
 mod seen;
-mod tasks;
 #[cfg(feature = "postgres")]
 mod transaction;
 
@@ -94,7 +93,7 @@ pub use idempotent_core::MemcachedStore;
 pub use idempotent_core::testing;
 pub use idempotent_core::{
     AddressError, Advice, Disposition, Erasure, Event, EventKind, Job, KeyState, KeyStatus, Lookup,
-    MemoryStore, OnUnknown, Outcome, RedisStore, RefusalCode, Unfinished, deadpool_redis, store,
+    MemoryStore, OnUnknown, RedisStore, RefusalCode, Unfinished, deadpool_redis, store,
 };
 #[cfg(feature = "encryption")]
 pub use idempotent_core::{Keyring, KeyringError};
@@ -131,12 +130,12 @@ pub use self::dashboard::Dashboard;
 pub use self::transaction::Transaction;
 pub use self::{
     attempt::Attempt,
+    calls::{Outcome, Task, TaskBuilder},
     filter::IdempotencyFilter,
     http::refusal::Refusal,
     idempotency::Idempotency,
     options::{OnStoreError, Remember},
     recover::Recovery,
-    tasks::{Task, TaskBuilder},
 };
 
 /// What the attribute expands to. It may change in any release.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use actix_web::http::StatusCode;
-use idempotent_core::__private::Policy;
+use idempotent_core::adapter::Policy;
 
 const DEFAULT_MAX_REQUEST_BYTES: usize = 8 << 20;
 const DEFAULT_MAX_RESPONSE_TIME: Duration = Duration::from_secs(5);

@@ -8,8 +8,8 @@ use std::panic::AssertUnwindSafe;
 use actix_web::{HttpRequest, HttpResponse};
 use futures::FutureExt;
 use idempotent_core::{
-    __private::{Answer, Ending, Finding, Policy, Response, Trace, Work, request::Identity},
     Attempt, RefusalCode,
+    adapter::{self, Answer, Ending, Finding, Policy, Response, Trace, Work, request::Identity},
 };
 
 use crate::{
@@ -56,15 +56,15 @@ pub(crate) struct Prepared {
 impl Prepared {
     pub fn new(request: &HttpRequest, options: &Options, recovers: bool) -> Result<Self, Stop> {
         let idempotency = Idempotency::of(request)?.clone();
-        idempotency.0.check_move()?;
-        let service = &idempotency.0.options;
+        idempotency.settings.check_move()?;
+        let service = &idempotency.settings.options;
         let (policy, keeping) = (options.policy(service, recovers), options.keeping(service));
         let key_header = options.key_header(service).map(str::to_owned);
         Ok(Self { idempotency, policy, keeping, key_header })
     }
 
     pub fn service(&self) -> &Settings {
-        &self.idempotency.0
+        &self.idempotency.settings
     }
 
     /// `identity` is `None` if the request has no key and needs none.
@@ -77,14 +77,14 @@ impl Prepared {
     ) -> Result<HttpResponse, Stop> {
         context.must_finish.set(identity.is_some());
         let mut handler = HandlerWork { door, context, keeping: self.keeping, output: None };
-        let engine = &self.idempotency.0.engine;
-        let answer = engine.drive(&self.policy, identity, &mut handler, trace).await;
+        let engine = &self.idempotency.settings.engine;
+        let answer = adapter::drive(engine, &self.policy, identity, &mut handler, trace).await;
         if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
             && let Some(request) = handler.door.request()
         {
             let is_guessable = identity.is_some_and(Identity::is_guessable);
             let key = KeyFacts { is_guessable, header: self.key_header.as_deref(), own: None };
-            self.idempotency.0.credentials.warn_of_mismatch(request, key);
+            self.idempotency.settings.credentials.warn_of_mismatch(request, key);
         }
         let (outcome, response) = match (answer?, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
@@ -154,7 +154,7 @@ impl<D: Door> Work for HandlerWork<'_, D> {
             status if is_success(status) => Ending::Succeeded,
             _ if self.context.never_ran.get() => Ending::NeverRan,
             _ if D::IS_BEFORE_EXTRACTORS && extractor_errors::is_one(response) => Ending::NeverRan,
-            _ if self.context.was_refused.get() => Ending::Interrupted,
+            _ if adapter::is_interrupted(attempt) => Ending::Interrupted,
             _ if refusal.as_ref().is_some_and(Refusal::interrupts) => Ending::Interrupted,
             status if status.is_server_error() => Ending::Failed,
             status if matches!(status.as_u16(), 307 | 308 | 408 | 425 | 429) => Ending::Deferred,

@@ -2,11 +2,12 @@
 
 use actix_web::HttpRequest;
 use compact_str::CompactString;
+use idempotent_core::adapter::{identify, refuse};
 use idempotent_core::{
-    __private::request::{
+    Refusal,
+    adapter::request::{
         BodyHasher, Caller, Digest, Fingerprint, Identity, Key, Note, Request, business_key_of,
     },
-    Refusal,
 };
 use serde::Serialize;
 
@@ -93,10 +94,10 @@ impl RouteValues {
         {
             named.fingerprint = fingerprint?;
             named.parameters = parameters(request, own_key.as_ref());
-            return Ok(Some(service.engine.identify(named)));
+            return Ok(Some(identify(&service.engine, named)));
         }
 
-        let tap = tap.ok_or_else(|| Refusal::not_configured("the body was not tapped"))?;
+        let tap = tap.ok_or_else(|| refuse::not_configured("the body was not tapped"))?;
         let body = tap.finish(request, options.request_limit(&service.options)).await?;
         let mut parameters = Vec::new();
         let whole = [
@@ -116,17 +117,17 @@ impl RouteValues {
         Ok(Some(match body {
             Body::Hashed(body) => {
                 named.fingerprint = fingerprint(own_key.as_ref(), path, query, body)?;
-                service.engine.identify(named)
+                identify(&service.engine, named)
             }
             Body::Large(body) => {
                 let path = Vec::from_iter(path.iter().map(ToString::to_string));
                 let (engine, query) = (service.engine.clone(), query.to_owned());
-                let identify = move |body| {
+                let finish = move |body| {
                     let path = Vec::from_iter(path.iter().map(String::as_str));
                     named.fingerprint = fingerprint(own_key.as_ref(), &path, &query, body)?;
-                    Ok(engine.identify(named))
+                    Ok(identify(&engine, named))
                 };
-                Box::pin(body.reduce(identify)).await?
+                Box::pin(body.reduce(finish)).await?
             }
         }))
     }
@@ -157,7 +158,7 @@ impl RouteValues {
         let (operation, handler) = match (&options.operation, &options.formerly) {
             (Some(name), None) => (name.as_ref().into(), None),
             (Some(_), Some(_)) => {
-                return Err(Refusal::not_configured("set `operation` or `formerly`, not both"));
+                return Err(refuse::not_configured("set `operation` or `formerly`, not both"));
             }
             (None, former) => {
                 let own = method_and_pattern(request);

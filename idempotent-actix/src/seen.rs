@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use idempotent_core::{__private::Desk, Engine};
+use idempotent_core::{Engine, adapter::Desk};
 use parking_lot::RwLock;
 
 /// Clients choose the methods, so there is an end.
@@ -33,7 +33,7 @@ impl Seen {
         {
             let (seen, engine) = (self.clone(), engine.clone());
             runtime.spawn(async move {
-                while Desk(&engine).directory(&seen.all()).await.is_err() {
+                while Desk::of(&engine).directory(&seen.all()).await.is_err() {
                     tokio::time::sleep(RETRY_AFTER).await;
                 }
             });

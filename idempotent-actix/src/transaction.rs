@@ -12,7 +12,7 @@ use actix_web::{
     dev::{Payload, ServiceResponse},
 };
 use compact_str::CompactString;
-use idempotent_core::{RefusalCode, sqlx::PgConnection};
+use idempotent_core::{RefusalCode, adapter::transaction, sqlx::PgConnection};
 
 use crate::{attempt::Attempt, context::Context, http::refusal::Refusal, idempotency::Idempotency};
 
@@ -39,7 +39,7 @@ use crate::{attempt::Attempt, context::Context, http::refusal::Refusal, idempote
 /// ```
 #[derive(Debug)]
 pub struct Transaction {
-    pub(crate) attempt: Attempt,
+    attempt: Attempt,
     inner: Option<idempotent_core::Transaction>,
 }
 
@@ -58,11 +58,12 @@ impl Transaction {
     /// `store-unavailable` if the pool gives no connection, and `not-configured` if a step is
     /// under way or the handler has a second `Transaction`.
     pub async fn connection(&mut self) -> Result<&mut PgConnection, Refusal> {
-        let attempt = self.attempt.clone();
-        self.begun().connection().await.map_err(|refusal| attempt.refused(refusal.into()))
+        Ok(self.as_mut().connection().await?)
     }
+}
 
-    pub(crate) fn begun(&mut self) -> &mut idempotent_core::Transaction {
+impl AsMut<idempotent_core::Transaction> for Transaction {
+    fn as_mut(&mut self) -> &mut idempotent_core::Transaction {
         self.inner.get_or_insert_with(|| self.attempt.begun().transaction())
     }
 }
@@ -74,12 +75,12 @@ impl FromRequest for Transaction {
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let extract = || {
             let context = Context::of(request)?;
-            let has_store =
-                Idempotency::of(request).and_then(|it| it.0.engine.check_transactions());
+            let has_store = Idempotency::of(request)
+                .and_then(|it| transaction::check_store(&it.settings.engine));
             context.takes_transaction.set(has_store.is_ok());
             let has_connection = context.no_connection.take().map_or(Ok(()), Err);
             has_store.and(has_connection).inspect_err(|_| context.never_ran.set(true))?;
-            Ok(Attempt(context).transaction())
+            Ok(Attempt { context }.transaction())
         };
         ready(extract().map_err(|refusal| Idempotency::for_extractor(refusal, request)))
     }
@@ -101,7 +102,7 @@ impl Habits {
     ) -> Result<ServiceResponse<B>, Error> {
         let known = route.as_ref().map_or(Some(false), |route| self.0.borrow().get(route).copied());
         if known != Some(false) {
-            let failure = Box::pin(attempt.reserve_connection()).await.err();
+            let failure = Box::pin(transaction::reserve(attempt)).await.err();
             let is_busy = |refusal: &idempotent_core::Refusal| {
                 refusal.code() == RefusalCode::StoreUnavailable
             };
@@ -112,7 +113,7 @@ impl Habits {
             let poll = call.as_mut().poll(cx);
             // The extractors have had their turn, and the handler may need the pool itself.
             if known.is_none() && !context.takes_transaction.get() {
-                attempt.release_connection();
+                transaction::release(attempt);
             }
             poll
         });

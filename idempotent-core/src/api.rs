@@ -22,18 +22,14 @@ use crate::{
     engine::{
         Core,
         attempt::Attempt,
-        driver::{Answer, Driver, Work},
+        driver::Driver,
         job::{Closure, Job, Outcome},
         keeper::Keeper,
     },
-    policy::{MAX_TIME, Policy},
-    record::{
-        Response,
-        results::{self, Readers},
-    },
+    policy::MAX_TIME,
+    record::results::{self, Readers},
     records::{Records, lookup::Lookup, moving::Old},
-    request::{Identity, Request},
-    store::{Store, Wanted, address::AddressError, connect},
+    store::{Store, StoreError, Wanted, address::AddressError, connect},
     tasks::{kind::Roster, poll::Host, task::TaskBuilder},
     telemetry::Trace,
 };
@@ -51,7 +47,7 @@ pub struct Engine {
     pub(crate) core: Core,
     pub(crate) admin: Admin,
     roster: Arc<Roster>,
-    gauges: Option<Arc<AbortOnDropHandle<()>>>,
+    pub(crate) gauges: Option<Arc<AbortOnDropHandle<()>>>,
 }
 
 impl Engine {
@@ -206,9 +202,8 @@ impl Engine {
         let (trace, mut task) = (Trace::start(), Closure::new(work));
         let answer = match job.identify(&self.core.records.prefix) {
             Ok(identity) => {
-                self.drive(&job.policy, Some(&identity), &mut task, &trace)
-                    .instrument(trace.0.clone())
-                    .await
+                let driver = Driver::new(&self.core, &job.policy, &mut task);
+                driver.drive(Some(&identity), &trace).instrument(trace.span.clone()).await
             }
             Err(refusal) => Err(refusal),
         };
@@ -249,7 +244,19 @@ impl Engine {
         O: Serialize + DeserializeOwned + 'static,
         E: fmt::Display,
     {
-        let name = name.into();
+        self.declare(name.into(), work)
+    }
+
+    pub(crate) fn declare<I, O, E, R>(
+        &self,
+        name: String,
+        work: impl AsyncFn(Attempt, I) -> Result<O, E> + Send + Sync + 'static,
+    ) -> TaskBuilder<I, O, R>
+    where
+        I: Serialize + DeserializeOwned + 'static,
+        O: Serialize + DeserializeOwned + 'static,
+        E: fmt::Display,
+    {
         self.admin.readers.learn::<O>(&name);
         let host = Host {
             core: self.core.clone(),
@@ -263,12 +270,15 @@ impl Engine {
     /// Checks that new work can be protected, for a readiness probe.
     ///
     /// # Errors
-    /// If the store does not take a write in time, while saves are behind, or after [`drain`](Self::drain).
+    /// If the store does not take a write in time, while saves are behind, while the library's own
+    /// threads are in trouble, or after [`drain`](Self::drain).
     pub async fn ping(&self) -> Result<(), Refusal> {
         if self.core.keeper.busy.is_closed() {
             return Err(Refusal::draining());
         }
         self.core.check_room()?;
+        let limit = self.core.records.terms.limit;
+        self.core.keeper.runtime.check(limit).await.map_err(StoreError::unavailable)?;
         Ok(self.core.records.ping().await?)
     }
 
@@ -363,7 +373,8 @@ impl Engine {
     /// `in-progress` while an attempt runs and is not overdue. `not-configured` if this engine knows the work's type, and
     /// `result` is not one. Otherwise if the lookup is invalid or the store fails.
     pub async fn resolve(&self, lookup: &Lookup, result: impl Serialize) -> Result<bool, Refusal> {
-        self.resolve_with(lookup, results::of_person(&result)?).await
+        let settlement = Settlement::Resolve(results::of_person(&result)?);
+        Ok(self.admin.settle(lookup, settlement).await?.is_some())
     }
 
     /// Frees a key whose outcome is unknown, so that the next repeat runs, after its saved steps.
@@ -420,52 +431,6 @@ impl Engine {
     /// that has no index gives `not-configured`.
     pub fn history(&self) -> impl Stream<Item = Result<Event, Refusal>> + Send + '_ {
         history::until(&self.core.records, u64::MAX).err_into()
-    }
-}
-
-/// For `idempotent-actix`. These may change in any release.
-#[doc(hidden)]
-impl Engine {
-    pub fn identify(&self, request: Request) -> Identity {
-        request.identify(&self.core.records.prefix)
-    }
-
-    /// Takes one request from its claim to its answer. `identity` is `None` if it has no key.
-    pub fn drive<'a>(
-        &'a self,
-        policy: &'a Policy,
-        identity: Option<&'a Identity>,
-        work: &'a mut impl Work,
-        trace: &'a Trace,
-    ) -> impl Future<Output = Result<Answer, Refusal>> {
-        Driver::new(&self.core, policy, work).drive(identity, trace)
-    }
-
-    /// Runs the keeper on the current runtime, for tests in virtual time.
-    #[must_use]
-    pub fn keep_on_this_runtime(self) -> Self {
-        let keeper = Keeper::on(tokio::runtime::Handle::current());
-        let core = Core::new(self.core.records, keeper, self.core.tend_index);
-        let admin = Admin { keeper: core.keeper.clone(), ..self.admin };
-        Self { core, admin, roster: self.roster, gauges: None }
-    }
-
-    /// Lets a job start later, and returns what makes a drain wait for it. Once a drain has begun,
-    /// only a job that `is_part_of_running_work` is let in.
-    pub fn admit(&self, job: &mut Job, is_part_of_running_work: bool) -> impl Sized + use<> {
-        job.policy.is_admitted = is_part_of_running_work;
-        let admission = self.core.keeper.admit(&job.policy);
-        job.policy.is_admitted = admission.is_some();
-        admission
-    }
-
-    pub async fn resolve_with(&self, lookup: &Lookup, response: Response) -> Result<bool, Refusal> {
-        Ok(self.admin.settle(lookup, Settlement::Resolve(response)).await?.is_some())
-    }
-
-    #[cfg(feature = "postgres")]
-    pub fn check_transactions(&self) -> Result<(), Refusal> {
-        crate::engine::transaction::check_store(&self.core.records)
     }
 }
 

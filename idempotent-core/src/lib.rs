@@ -47,9 +47,10 @@
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `testing` | A store that tests control, and the suite for stores of your own |
 
+#[doc(hidden)]
+pub mod adapter;
 mod admin;
 mod api;
-mod desk;
 mod engine;
 mod policy;
 mod record;
@@ -94,30 +95,3 @@ pub use self::{
 };
 #[cfg(feature = "postgres")]
 pub use self::{engine::transaction::Transaction, store::postgres::PostgresStore};
-
-/// What `idempotent-actix` needs to drive a request. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::{
-        admin::decide::Settlement,
-        desk::{Desk, Directory},
-        engine::{
-            decide::Ending,
-            driver::{Answer, Finding, Work},
-        },
-        policy::Policy,
-        record::Response,
-        telemetry::Trace,
-    };
-
-    /// What a request is made of.
-    pub mod request {
-        pub use crate::request::{
-            Identity, Request,
-            fingerprint::{BodyHasher, Fingerprint},
-            key::Key,
-            note::Note,
-            value::{Caller, Digest, business_key_of},
-        };
-    }
-}

@@ -1,3 +1,5 @@
+//! Why work is not run, and what its client is told.
+
 use std::{borrow::Cow, error::Error, fmt, sync::Arc, time::Duration};
 
 /// Why a request was refused. [`as_str`](Self::as_str) is the `code` that clients see.
@@ -148,26 +150,22 @@ impl Refusal {
         Self { code, more: Arc::default() }
     }
 
-    #[doc(hidden)]
     #[cold]
-    pub fn explained(code: RefusalCode, detail: impl Into<Cow<'static, str>>) -> Self {
+    pub(crate) fn explained(code: RefusalCode, detail: impl Into<Cow<'static, str>>) -> Self {
         Self { code, more: Arc::new(More { detail: Some(detail.into()), ..More::default() }) }
     }
 
-    #[doc(hidden)]
     #[cold]
-    pub fn caused(code: RefusalCode, cause: impl Into<anyhow::Error>) -> Self {
+    pub(crate) fn caused(code: RefusalCode, cause: impl Into<anyhow::Error>) -> Self {
         Self { code, more: Arc::new(More { cause: Some(cause.into()), ..More::default() }) }
     }
 
-    #[doc(hidden)]
     #[cold]
-    pub fn not_configured(fix: impl Into<String>) -> Self {
+    pub(crate) fn not_configured(fix: impl Into<String>) -> Self {
         Self::caused(RefusalCode::NotConfigured, anyhow::Error::msg(fix.into()))
     }
 
-    #[doc(hidden)]
-    pub fn only_on_the_old(setting: &str) -> Self {
+    pub(crate) fn only_on_the_old(setting: &str) -> Self {
         Self::not_configured(format!(
             "`{setting}` is set on the value that `moving_from` is given, of which only the store is \
              used: set the same on the new one"
@@ -233,6 +231,12 @@ impl Refusal {
 
     pub(crate) fn cause(&self) -> Option<&anyhow::Error> {
         self.more.cause.as_ref()
+    }
+}
+
+impl AsRef<Self> for Refusal {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

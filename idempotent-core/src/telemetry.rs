@@ -12,14 +12,18 @@ pub(crate) fn if_wanted(span: impl FnOnce() -> Span) -> Span {
 
 /// The span around one request or job, and how it was answered.
 #[derive(Clone)]
-pub struct Trace(pub Span);
+pub struct Trace {
+    /// The engine fills in its fields.
+    pub span: Span,
+}
 
 impl Trace {
-    /// The engine fills in its fields.
+    /// For a request or a job.
     pub fn start() -> Self {
-        Self(if_wanted(|| {
+        let span = if_wanted(|| {
             tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty)
-        }))
+        });
+        Self { span }
     }
 
     /// For an attempt at a task. It follows from the span of its submit, which has the same record.
@@ -28,13 +32,13 @@ impl Trace {
             || tracing::info_span!(parent: None, "task", operation = id.operation(), record = ?id, attempt),
         );
         span.follows_from(submit);
-        Self(span)
+        Self { span }
     }
 
     /// Notes how the request or job was answered.
     pub fn answered(&self, outcome: &'static str) {
-        self.0.record("outcome", outcome);
-        tracing::debug!(parent: &self.0, outcome, "answered");
+        self.span.record("outcome", outcome);
+        tracing::debug!(parent: &self.span, outcome, "answered");
         count("idempotent_requests_total", "outcome", outcome);
     }
 
@@ -42,7 +46,7 @@ impl Trace {
     pub fn refused(&self, refusal: &Refusal) {
         let code = refusal.code().as_str();
         if let Some(cause) = refusal.cause() {
-            tracing::error!(parent: &self.0, code, cause = format!("{cause:#}"), "refused");
+            tracing::error!(parent: &self.span, code, cause = format!("{cause:#}"), "refused");
         }
         self.answered(code);
     }

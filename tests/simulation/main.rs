@@ -15,6 +15,7 @@ mod world;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use idempotent_core::adapter::on_this_runtime;
 use idempotent_core::{Engine, MemoryStore};
 use parking_lot::Mutex;
 
@@ -36,7 +37,7 @@ async fn stores_for(plan: &Plan) -> [MemoryStore; 2] {
     let stores = <[MemoryStore; 2]>::default();
     if plan.stages[1] == Stage::New {
         let [old, new] = stores.clone().map(Engine::new);
-        new.moving_from(old).keep_on_this_runtime().finish_move().await.unwrap();
+        on_this_runtime(new.moving_from(old)).finish_move().await.unwrap();
     }
     stores
 }

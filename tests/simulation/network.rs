@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use idempotent_core::adapter::on_this_runtime;
 use idempotent_core::{
     Engine,
     store::{self, Record, RecordId, Reply, Revision, Store, StoreError, Stored, async_trait},
@@ -70,7 +71,7 @@ impl Node {
             Stage::Both => new.moving_from(old),
             Stage::New => new,
         };
-        engine.store_timeout(ms(200)).keep_on_this_runtime()
+        on_this_runtime(engine.store_timeout(ms(200)))
     }
 
     fn may_suffer(&self) -> bool {

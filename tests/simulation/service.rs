@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use idempotent_core::{
-    __private::{
-        Answer, Ending, Finding, Policy, Response, Trace, Work,
+    Attempt, Engine, OnUnknown, Refusal, RefusalCode, Task,
+    adapter::{
+        Answer, Ending, Finding, Policy, Response, Trace, Work, drive, identify,
         request::{Caller, Fingerprint, Key, Request},
     },
-    Attempt, Engine, OnUnknown, Refusal, RefusalCode, Task,
 };
 use tokio::time::sleep;
 
@@ -135,9 +135,9 @@ impl Service {
             business_key: self.world.plan.business_keys.then_some([7; 32]),
             ..Request::new(ask.work.into(), Caller::default(), key, body)
         };
-        let (identity, trace) = (self.engine.identify(request), Trace::start());
+        let (identity, trace) = (identify(&self.engine, request), Trace::start());
         let mut handler = Handler { service: self, asker, outcome: None };
-        match self.engine.drive(&self.policy, Some(&identity), &mut handler, &trace).await? {
+        match drive(&self.engine, &self.policy, Some(&identity), &mut handler, &trace).await? {
             Answer::Replayed(response) => {
                 history.lock().replayed(&asker, serde_json::from_slice(response.body()?).unwrap());
                 Ok(Reply::Replayed)

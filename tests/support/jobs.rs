@@ -3,18 +3,18 @@
 use std::ops::Range;
 
 use futures::future::join_all;
-use idempotent_core::{Engine, Job, Outcome, RedisStore};
+use idempotent_core::{Engine, Job, Outcome, RedisStore, Refusal};
 
 pub fn engine_at(address: &str) -> Engine {
     Engine::new(RedisStore::from_url(address).unwrap())
 }
 
 /// `ran`, `replayed`, `failed` or the refusal's code.
-pub fn summary<T, E>(outcome: &Outcome<T, E>) -> &'static str {
+pub fn summary<T, E>(outcome: &Outcome<T, E, impl AsRef<Refusal>>) -> &'static str {
     match outcome {
         Outcome::Ran(_) => "ran",
         Outcome::Replayed(_) => "replayed",
-        Outcome::Refused(refusal) => refusal.code().as_str(),
+        Outcome::Refused(refusal) => refusal.as_ref().code().as_str(),
         _ => "failed",
     }
 }

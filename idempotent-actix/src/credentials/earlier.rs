@@ -2,7 +2,7 @@
 //! Its own records hold no others.
 
 use actix_web::{HttpRequest, http::header::HeaderMap};
-use idempotent_core::__private::request::Fingerprint;
+use idempotent_core::adapter::request::Fingerprint;
 use smallvec::SmallVec;
 
 use super::common::{

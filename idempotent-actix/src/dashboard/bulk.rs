@@ -6,8 +6,8 @@ use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
 use idempotent_core::{
-    __private::{Desk, Settlement},
     Lookup, Refusal,
+    adapter::{Desk, Settlement},
 };
 
 use super::{
@@ -62,7 +62,7 @@ fn marks(form: &Form) -> Result<Vec<(String, Lookup)>, Failure> {
         let first = line.trim_start_matches(|it: char| !it.is_ascii_alphanumeric());
         let mark =
             first.split(|it: char| !it.is_ascii_hexdigit() && it != '@').next()?.to_lowercase();
-        Lookup::from_mark(&mark).map(|lookup| (mark, lookup))
+        Desk::from_mark(&mark).map(|lookup| (mark, lookup))
     };
     let marks = Vec::from_iter(
         lines(&form.outcome).filter_map(in_line).filter(|it| seen.insert(it.0.clone())),
@@ -123,7 +123,7 @@ pub(super) async fn release(visit: &Visit<'_>, form: &Form) -> Result<HttpRespon
     let release = async |mark: &(String, Lookup)| {
         let released = async {
             let before = look_at(visit, form, mark).await?;
-            Ok(match Desk(&acting).settle(&mark.1, Settlement::Release).await? {
+            Ok(match Desk::of(&acting).settle(&mark.1, Settlement::Release).await? {
                 Some(_) => Chosen { problem: None, ..before },
                 None => Chosen {
                     problem: Some(what_changed(visit, &before.place, &mark.0).await?),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
 use idempotent_core::{
-    __private::request::Key, Attempt, Disposition, Erasure, Job, Lookup, Outcome, Refusal,
+    Attempt, Disposition, Erasure, Job, Lookup, Outcome, Refusal, adapter::request::Key,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

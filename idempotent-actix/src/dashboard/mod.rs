@@ -83,7 +83,7 @@ impl Dashboard {
         idempotency: Idempotency,
         staff: impl Fn(&HttpRequest) -> Option<String> + 'static,
     ) -> Self {
-        idempotency.0.operations.is_shared.store(true, Relaxed);
+        idempotency.settings.operations.is_shared.store(true, Relaxed);
         Self { path: path.into(), idempotency, staff: Box::new(staff), references: Vec::new() }
     }
 

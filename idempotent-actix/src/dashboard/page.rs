@@ -8,8 +8,8 @@ use actix_web::{
 };
 use askama::Template;
 use idempotent_core::{
-    __private::{Desk, Directory},
     Engine, Lookup, Refusal,
+    adapter::{Desk, Directory},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,11 +25,11 @@ pub(super) struct Visit<'a> {
 
 impl Visit<'_> {
     pub fn engine(&self) -> &Engine {
-        &self.dashboard.idempotency.0.engine
+        &self.dashboard.idempotency.settings.engine
     }
 
     pub fn desk(&self) -> Desk<'_> {
-        Desk(self.engine())
+        Desk::of(self.engine())
     }
 
     /// An engine whose actions the history puts down to this person.
@@ -38,7 +38,7 @@ impl Visit<'_> {
     }
 
     pub async fn directory(&self) -> Result<Directory, Refusal> {
-        self.desk().directory(&self.dashboard.idempotency.0.operations.all()).await
+        self.desk().directory(&self.dashboard.idempotency.settings.operations.all()).await
     }
 
     /// For a form. A store that is full may have no directory, and its pages are needed all the same.

@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use idempotent_core::{KeyState, KeyStatus, Refusal, Unfinished};
+use idempotent_core::{KeyState, KeyStatus, Refusal, Unfinished, adapter::Desk};
 use serde_json::Value;
 
 use super::page::{Query, Time, View, Visit};
@@ -119,7 +119,7 @@ impl Row {
 
     /// An action on this applies only to the outcome that is shown.
     pub fn mark(&self) -> String {
-        self.entry.as_ref().map(Unfinished::mark).unwrap_or_default()
+        self.entry.as_ref().map(Desk::mark).unwrap_or_default()
     }
 
     pub fn is_task(&self) -> bool {

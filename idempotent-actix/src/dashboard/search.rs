@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, future::ready};
 use actix_web::{HttpRequest, HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
-use idempotent_core::{__private::request::Key, Unfinished};
+use idempotent_core::{Unfinished, adapter::request::Key};
 use serde_json::Value;
 
 use super::{
@@ -50,7 +50,7 @@ fn routes(request: &HttpRequest) -> impl Iterator<Item = String> {
 
 pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
     let (key, callers) = (bare(&query.key), callers::in_each_case(&query.caller));
-    let mut operations = visit.dashboard.idempotency.0.operations.all();
+    let mut operations = visit.dashboard.idempotency.settings.operations.all();
     operations.extend(visit.directory().await.unwrap_or_default().operations);
     let mut page = Search { visit, query, operations, rows: Vec::new(), has_list: true };
     if key.is_empty() {

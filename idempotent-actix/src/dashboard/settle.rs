@@ -6,8 +6,8 @@ use actix_web::{
 };
 use askama::Template;
 use idempotent_core::{
-    __private::{Desk, Settlement},
-    Lookup, Refusal, RefusalCode,
+    Refusal, RefusalCode,
+    adapter::{Desk, Settlement},
 };
 use serde::de::IgnoredAny;
 
@@ -83,7 +83,7 @@ pub(super) async fn confirm(visit: &Visit<'_>, query: &Query) -> Result<HttpResp
 pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse, Failure> {
     let place = Query::from_link(&form.place);
     let shown =
-        Lookup::from_mark(&form.outcome).ok_or(Failure::malformed(StatusCode::BAD_REQUEST))?;
+        Desk::from_mark(&form.outcome).ok_or(Failure::malformed(StatusCode::BAD_REQUEST))?;
     let unfit = |advice: String| {
         Failure::new(StatusCode::BAD_REQUEST, "That response will not do", advice)
             .after("Nothing was changed.")
@@ -102,7 +102,7 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
     }
     // Only a key leads to the business record of a record that does not name it.
     let lookup = if place.key.is_empty() { shown } else { Desk::as_listed(place.lookup(), &shown) };
-    match Desk(&visit.acting(&form.why)).settle(&lookup, settlement).await {
+    match Desk::of(&visit.acting(&form.why)).settle(&lookup, settlement).await {
         Ok(Some(done)) => Ok(Query { view: View::Record, done, ..place }.redirect()),
         Ok(None) => Err(changed(visit, &place, &form.outcome).await),
         Err(misfit)

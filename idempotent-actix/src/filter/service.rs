@@ -10,7 +10,8 @@ use actix_web::{
     http::header::{ACCEPT_ENCODING, CONTENT_ENCODING},
 };
 use futures::{FutureExt, TryFutureExt, future::LocalBoxFuture};
-use idempotent_core::{__private::Trace, Attempt};
+use idempotent_core::adapter::refuse;
+use idempotent_core::{Attempt, adapter::Trace};
 
 use crate::{
     context::Context,
@@ -94,7 +95,7 @@ where
             .and_then(|()| Context::attach(request.request()))
         {
             Ok(context) => {
-                let (inner, span) = (self.0.clone(), trace.0.clone());
+                let (inner, span) = (self.0.clone(), trace.span.clone());
                 let protected =
                     |context| async move { inner.protect(request, context, trace).await };
                 Detachable::new(context, span, protected).boxed_local()
@@ -122,7 +123,7 @@ where
         if is_one_route && request.match_info().unprocessed().is_empty() {
             return Ok(());
         }
-        Err(idempotent_core::Refusal::not_configured(
+        Err(refuse::not_configured(
             "a filter with `formerly` must wrap one route, not a scope, an app or several methods: \
              use `web::post().to(..).wrap(filter)`",
         ))

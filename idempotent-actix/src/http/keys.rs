@@ -1,7 +1,8 @@
 //! The key in a request's headers.
 
 use actix_web::{HttpRequest, http::header::HeaderName};
-use idempotent_core::{__private::request::Key, Refusal, RefusalCode};
+use idempotent_core::adapter::refuse;
+use idempotent_core::{Refusal, RefusalCode, adapter::request::Key};
 
 use crate::header::KEY_HEADERS;
 
@@ -13,7 +14,7 @@ pub(crate) fn from_headers(
 ) -> Result<Option<Key>, Refusal> {
     let custom = only.map(HeaderName::try_from).transpose();
     let custom =
-        custom.map_err(|_| Refusal::not_configured("`header` must be a valid header name"))?;
+        custom.map_err(|_| refuse::not_configured("`header` must be a valid header name"))?;
     let names = if custom.is_some() { custom.as_slice() } else { &DEFAULT_KEY_HEADERS };
     Key::from_headers(names.iter().flat_map(|name| {
         request.headers().get_all(name).map(move |value| (name.as_str(), value.as_bytes()))
@@ -27,5 +28,5 @@ pub(crate) fn missing(header: Option<&str>, is_own_key: bool) -> Refusal {
         None => "the Idempotency-Key or Idempotence-Key header".to_owned(),
     };
     let detail = format!("Send a new GUID in {place}, and the same one with every retry.");
-    Refusal::explained(RefusalCode::KeyMissing, detail)
+    refuse::explained(RefusalCode::KeyMissing, detail)
 }

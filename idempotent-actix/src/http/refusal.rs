@@ -9,6 +9,7 @@ use actix_web::{
     web::Bytes,
 };
 use idempotent_core::RefusalCode;
+use idempotent_core::adapter::refuse;
 use serde_json::json;
 
 use crate::detach::is_inside_running_work;
@@ -92,7 +93,7 @@ impl Refusal {
         let fix = "the handler gave a task or a job a key that has another input: make the key with \
                    `derived_key`, or keep what changes between attempts out of the input";
         (self.is_for_service && self.code() == RefusalCode::RequestMismatch)
-            .then(|| idempotent_core::Refusal::not_configured(fix).into())
+            .then(|| refuse::not_configured(fix).into())
     }
 
     pub(crate) fn is_rendered(&self) -> bool {
@@ -114,6 +115,12 @@ impl From<idempotent_core::Refusal> for Refusal {
     #[cold]
     fn from(refusal: idempotent_core::Refusal) -> Self {
         Self { inner: refusal, is_for_service: is_inside_running_work(), rendered: None }
+    }
+}
+
+impl AsRef<idempotent_core::Refusal> for Refusal {
+    fn as_ref(&self) -> &idempotent_core::Refusal {
+        &self.inner
     }
 }
 

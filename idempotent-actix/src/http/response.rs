@@ -12,7 +12,8 @@ use actix_web::{
     web::{Bytes, BytesMut},
 };
 use futures::{FutureExt, StreamExt, stream};
-use idempotent_core::{__private::Response, Refusal, RefusalCode};
+use idempotent_core::adapter::refuse;
+use idempotent_core::{Refusal, RefusalCode, adapter::Response};
 use tokio::time::Instant;
 
 use crate::{header::IDEMPOTENT_REPLAYED, options::Keeping};
@@ -109,7 +110,7 @@ pub(crate) fn replay(mut stored: Response) -> Result<HttpResponse, Refusal> {
     };
     build().ok_or_else(|| {
         let fix = io::Error::other("a stored header is invalid: `forget` the key");
-        Refusal::caused(RefusalCode::RecordUnreadable, fix)
+        refuse::caused(RefusalCode::RecordUnreadable, fix)
     })
 }
 

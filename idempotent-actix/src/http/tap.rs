@@ -17,7 +17,8 @@ use actix_web::{
     web::Bytes,
 };
 use futures::{Stream, StreamExt};
-use idempotent_core::{__private::request::BodyHasher, Refusal, RefusalCode};
+use idempotent_core::adapter::refuse;
+use idempotent_core::{Refusal, RefusalCode, adapter::request::BodyHasher};
 use tokio::sync::Semaphore;
 
 use super::{refusal::Stop, spool::Spool};
@@ -92,7 +93,7 @@ impl Tap {
             return Err(broken());
         }
         if read == 0 && declared_length(request) > 0 {
-            return Err(Stop::from(Refusal::not_configured(
+            return Err(Stop::from(refuse::not_configured(
                 "a middleware read the body: put it back with `set_payload`, \
                  or declare a `fingerprint`",
             )));
@@ -116,7 +117,7 @@ impl Tap {
     ) -> Result<Spool, Stop> {
         let too_large = || {
             let detail = format!("The body is larger than {limit} bytes. Send a smaller one.");
-            Stop::from(Refusal::explained(RefusalCode::RequestTooLarge, detail))
+            Stop::from(refuse::explained(RefusalCode::RequestTooLarge, detail))
         };
         let (mut spool, start) = (Spool::default(), self.0.borrow().read);
         if declared_length(request).saturating_sub(start) > limit {
@@ -170,7 +171,7 @@ impl LargeBody {
 
 fn no_room(error: io::Error) -> Refusal {
     let fix = "cannot keep an upload in a temporary file: make room in TMPDIR, or set it";
-    Refusal::caused(RefusalCode::StoreUnavailable, io::Error::other(format!("{fix}: {error}")))
+    refuse::caused(RefusalCode::StoreUnavailable, io::Error::other(format!("{fix}: {error}")))
 }
 
 fn declared_length(request: &HttpRequest) -> usize {

@@ -11,7 +11,7 @@ use crate::{
     record::{Kind, State, holders_id},
     records::{
         Records,
-        index::{HOLDS, OVERDUE, entry_for},
+        entries::{HOLDS, OVERDUE, entry_for},
         overdue,
     },
     store::{
@@ -54,14 +54,14 @@ pub(crate) fn business_of(id: &RecordId, stored: &Stored) -> Option<RecordId> {
 
 /// It also clears away the entries of attempts that have ended.
 pub(crate) fn overdue_tasks(records: &Records) -> Described<'_> {
-    read_each(records.entries(Entry::first_of(OVERDUE)), move |(entry, _)| async move {
+    read_each(records.index().entries(Entry::first_of(OVERDUE)), move |(entry, _)| async move {
         let id = RecordId::from_hash(&records.prefix, entry.hash);
         let found = readable(&id, records.get(&id).await)?;
         let is_same_attempt = |it: &Stored| {
             it.record.is_running() && overdue::entry_of_overdue(&id, &it.record) == entry
         };
         if !found.as_ref().is_some_and(is_same_attempt) {
-            let _ = records.index(Op::Remove(entry), Purpose::Other).await;
+            let _ = records.index().ask(Op::Remove(entry), Purpose::Other).await;
             return Ok(None);
         }
         Ok(describe(records, &id, Ok(found)).await?.filter(Unfinished::is_overdue))
@@ -77,7 +77,7 @@ pub(crate) async fn look_at(
     let mut read = records.get(&id).await;
     match &mut read {
         Ok(found) if found.as_ref().and_then(|it| entry_for(&id, &it.record)) != Some(entry) => {
-            let _ = records.refile(entry, &id, found.as_ref()).await;
+            let _ = records.index().refile(entry, &id, found.as_ref()).await;
         }
         // It may be a task that no server can open.
         Err(StoreError { fault: Fault::Unreadable(Some(outline)), .. }) if entry.list == HOLDS => {

@@ -128,7 +128,7 @@ async fn visit(
         if is_held {
             let held = Stored::new(*new, keep);
             if erases {
-                admin.records.file(&id, &held).await?;
+                admin.records.index().file(&id, &held).await?;
             }
             left = describe(&admin.records, &id, Ok(Some(held))).await?;
         }

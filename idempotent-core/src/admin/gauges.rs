@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Admin, listings, sweep::Asker};
-use crate::{runtime, telemetry};
+use crate::telemetry;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
@@ -22,7 +22,9 @@ const PAUSE_RATIO: u32 = 20;
 
 /// The readings end when what this gives is dropped.
 pub(crate) fn start(admin: Admin) -> Option<Arc<AbortOnDropHandle<()>>> {
-    Some(Arc::new(AbortOnDropHandle::new(runtime::keeper().ok()?.spawn(watch(admin)))))
+    let runtime = admin.keeper.runtime.clone();
+    let watch = runtime.restarting("reads the gauges", move || watch(admin.clone()));
+    Some(Arc::new(AbortOnDropHandle::new(runtime.handle().ok()?.spawn(watch))))
 }
 
 async fn watch(admin: Admin) {

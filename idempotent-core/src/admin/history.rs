@@ -19,7 +19,7 @@ use crate::{
     policy::DAY,
     records::{
         Records,
-        index::{HISTORIES, HISTORY},
+        entries::{About, HISTORIES, HISTORY},
         own,
     },
     request::name::Hash,
@@ -99,10 +99,6 @@ impl Actor {
     }
 }
 
-fn ticket_of(record: Hash) -> u64 {
-    u64::from_be_bytes(std::array::from_fn(|at| record[at]))
-}
-
 /// An event whose action is under way.
 pub(crate) struct Intent<'a> {
     records: &'a Records,
@@ -135,19 +131,18 @@ impl<'a> Intent<'a> {
             (self.records, |old: Option<&Event>| old.is_none().then(|| self.event.clone()));
         let at =
             own::change(records, &self.id, KEEP, first).await?.map_or(self.event.at, |it| it.at);
-        let newest_first = !(at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64);
-        let places = about
-            .iter()
-            .map(|&record| (HISTORIES, ticket_of(record)))
-            .chain([(HISTORY, newest_first)]);
-        let put = |(list, ticket)| {
-            records.put(Entry { list, ticket, hash: self.id.hash() }, due_in(KEEP), Purpose::Other)
-        };
+        let micros = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        let event = self.id.hash();
+        let places = about.iter().map(|&record| About::EventOf { record, event });
+        let places = places.chain([About::Event { micros, event }]);
+        let put = |place: About| records.index().put(place.entry(), due_in(KEEP), Purpose::Other);
         try_join_all(Vec::from_iter(places.map(put))).await?;
         // Each event clears away more entries than it adds.
         let shares = [HISTORY, HISTORIES].map(|list| Share { list, most: 8, put_off_by: 60_000 });
-        for (expired, _) in records.index(Op::Take(shares.into()), Purpose::Other).await?.entries {
-            records.index(Op::Remove(expired), Purpose::Other).await?;
+        for (expired, _) in
+            records.index().ask(Op::Take(shares.into()), Purpose::Other).await?.entries
+        {
+            records.index().ask(Op::Remove(expired), Purpose::Other).await?;
         }
         Ok(())
     }
@@ -156,7 +151,9 @@ impl<'a> Intent<'a> {
     pub async fn end(self, is_confirmed: bool, erased: u64) {
         let change = |old: Option<&Event>| {
             let mut event = Event { is_confirmed, ..old.unwrap_or(&self.event).clone() };
-            event.erased.iter_mut().for_each(|(_, count)| *count = erased);
+            if let Some((_, count)) = &mut event.erased {
+                *count = erased;
+            }
             Some(event)
         };
         let _ = own::change(self.records, &self.id, KEEP, change).await;
@@ -186,18 +183,21 @@ pub(crate) async fn event(records: &Records, id: &RecordId) -> Result<Option<Eve
 
 /// All events up to a Unix time in microseconds, the newest first.
 pub(crate) fn until(records: &Records, time: u64) -> BoxStream<'_, Result<Event, StoreError>> {
-    events(records, Entry { ticket: !time, ..Entry::first_of(HISTORY) })
+    events(records, About::Event { micros: time, event: [0; 16] }.entry())
 }
 
 /// One record's events, in no order.
 pub(crate) fn of(records: &Records, record: Hash) -> BoxStream<'_, Result<Event, StoreError>> {
-    events(records, Entry { ticket: ticket_of(record), ..Entry::first_of(HISTORIES) })
+    events(records, About::EventOf { record, event: [0; 16] }.entry())
 }
 
 fn events(records: &Records, from: Entry) -> BoxStream<'_, Result<Event, StoreError>> {
     let is_wanted =
         move |(it, _): &(Entry, _)| ready(Ok(from.list == HISTORY || it.ticket == from.ticket));
-    read_each(records.entries(from).try_take_while(is_wanted), move |(entry, _)| async move {
-        event(records, &RecordId::from_hash(&records.prefix, entry.hash)).await
-    })
+    read_each(
+        records.index().entries(from).try_take_while(is_wanted),
+        move |(entry, _)| async move {
+            event(records, &RecordId::from_hash(&records.prefix, entry.hash)).await
+        },
+    )
 }

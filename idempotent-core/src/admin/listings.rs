@@ -1,6 +1,9 @@
 //! Lists of unfinished work: all of it by a walk, and what needs a person from the index.
 
-use std::{collections::HashSet, future::ready};
+use std::{
+    collections::{BTreeMap, HashSet},
+    future::ready,
+};
 
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
@@ -13,7 +16,8 @@ use super::{
 use crate::{
     records::{
         Records,
-        index::{self, HOLDS, KINDS, STRANDED_AFTER},
+        entries::{About, HOLDS, KINDS},
+        index::STRANDED_AFTER,
     },
     store::{
         Listing, Purpose, StoreError,
@@ -63,18 +67,21 @@ pub(crate) async fn is_index_whole(admin: &Admin, asker: Asker) -> Result<bool, 
 }
 
 fn of_list(records: &Records, from: Entry) -> Described<'_> {
-    read_each(records.entries(from), move |(entry, _)| look_at(records, entry))
+    read_each(records.index().entries(from), move |(entry, _)| look_at(records, entry))
 }
 
 /// Each list of tasks, and whether a server takes from it.
-pub(crate) async fn kinds(admin: &Admin) -> Result<Vec<(List, bool)>, StoreError> {
-    let all: Vec<_> = admin.records.entries(Entry::first_of(KINDS)).try_collect().await?;
-    let is_taken = |list| {
-        admin.board.takes(list)
-            || all.iter().any(|&(it, due_in)| it == index::kind(list, true) && due_in > 0)
-    };
-    let mut kinds = Vec::from_iter(all.iter().map(|(it, _)| (it.ticket, is_taken(it.ticket))));
-    kinds.dedup();
+pub(crate) async fn kinds(admin: &Admin) -> Result<BTreeMap<List, bool>, StoreError> {
+    let all: Vec<_> = admin.records.index().entries(Entry::first_of(KINDS)).try_collect().await?;
+    let mut kinds = BTreeMap::new();
+    for (entry, due_in) in all {
+        let (list, has_taker) = match About::in_kinds(entry) {
+            About::Taker(list) => (list, due_in > 0),
+            About::Kind(list) => (list, false),
+            _ => continue,
+        };
+        *kinds.entry(list).or_default() |= has_taker || admin.board.takes(list);
+    }
     Ok(kinds)
 }
 
@@ -82,7 +89,7 @@ pub(crate) async fn kinds(admin: &Admin) -> Result<Vec<(List, bool)>, StoreError
 pub(crate) async fn tasks_due(admin: &Admin) -> Result<u64, StoreError> {
     let mut due = 0;
     for (list, _) in kinds(admin).await? {
-        due += admin.records.index(Op::Count(list), Purpose::Other).await?.count;
+        due += admin.records.index().ask(Op::Count(list), Purpose::Other).await?.count;
     }
     Ok(due)
 }

@@ -13,7 +13,7 @@ use crate::{
     record::Revision,
     records::{
         MAX_RACES, Records,
-        index::{HISTORIES, HISTORY, KINDS},
+        entries::{HISTORIES, HISTORY, KINDS},
         moving::{
             Moving, duty,
             signs::Signpost,
@@ -265,9 +265,14 @@ impl Mover<'_> {
     async fn copy_lists(&self) -> Result<(), StoreError> {
         let records = self.moving.records;
         for list in [KINDS, HISTORY, HISTORIES] {
-            let put =
-                |(entry, due_in)| patiently(move || records.put(entry, due_in, Purpose::Other));
-            match records.entries(Entry::first_of(list)).try_for_each_concurrent(AT_ONCE, put).await
+            let put = |(entry, due_in)| {
+                patiently(move || records.index().put(entry, due_in, Purpose::Other))
+            };
+            match records
+                .index()
+                .entries(Entry::first_of(list))
+                .try_for_each_concurrent(AT_ONCE, put)
+                .await
             {
                 Err(error) if error.is_out_of_reach() => {}
                 put => put?,

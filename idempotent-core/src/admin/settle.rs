@@ -17,9 +17,8 @@ use crate::{
     record::{Record, Response, Revision, holders_id, new_token},
     records::{
         MAX_RACES,
-        index::entry_for,
+        entries::entry_for,
         lookup::Lookup,
-        moving::duty,
         overdue::{self, Notice},
         own,
     },
@@ -38,7 +37,7 @@ impl Admin {
         lookup: &Lookup,
         settlement: Settlement,
     ) -> Result<Option<Uuid>, Refusal> {
-        duty::check(&self.records).await?;
+        self.records.check_open().await?;
         let result = settlement.result();
         let key = self.event_key(lookup, result)?;
         let token = key.as_u64_pair().0 ^ key.as_u64_pair().1;
@@ -72,7 +71,7 @@ impl Admin {
             }
             // If this fails, the next one to read the old entry does it.
             if let Some(entry) = entry_for(id, &stored.record) {
-                let _ = self.records.refile(entry, id, Some(&Stored::new(new, keep))).await;
+                let _ = self.records.index().refile(entry, id, Some(&Stored::new(new, keep))).await;
             }
         }
         self.log(authority, kind, "settled a key");
@@ -213,7 +212,7 @@ impl Admin {
     }
 
     pub async fn forget(&self, lookup: &Lookup) -> Result<bool, Refusal> {
-        duty::check(&self.records).await?;
+        self.records.check_open().await?;
         match self.cancel_if_overdue(lookup, None).await {
             Err(refusal) if refusal.code() != RefusalCode::RecordUnreadable => return Err(refusal),
             _ => {}

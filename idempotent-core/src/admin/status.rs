@@ -134,7 +134,7 @@ pub struct Unfinished {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failed_steps: Vec<String>,
     #[serde(skip)]
-    revision: Revision,
+    pub(crate) revision: Revision,
     #[serde(skip)]
     /// What derived keys rest on.
     authority: Option<(Secret, Checks)>,
@@ -231,13 +231,6 @@ impl Unfinished {
     /// Whether a retry asks the route's `recover` function. False for a record of an older release.
     pub fn recovers(&self) -> bool {
         self.recovers
-    }
-
-    /// Names this record in this state, for [`Lookup::from_mark`]. It is hex digits and an `@`.
-    #[doc(hidden)]
-    pub fn mark(&self) -> String {
-        let Revision { token, sequence } = self.revision;
-        format!("{token:016x}{sequence:08x}@{:032x}", u128::from_be_bytes(self.id.hash()))
     }
 
     /// Whether it is a task.

@@ -20,7 +20,7 @@ use crate::{
     record::new_token,
     records::{
         Records,
-        index::{self, HOLDS, SWEEP, entry_for},
+        entries::{About, HOLDS, SWEEP, entry_for},
         own,
     },
     store::{
@@ -29,7 +29,7 @@ use crate::{
     },
 };
 
-const MARK: Entry = Entry::first_of(SWEEP);
+const MARK: Entry = About::Sweep.entry();
 
 /// The pause after a sweep is this many times as long as the sweep was, within these bounds.
 const PAUSE_RATIO: u32 = 100;
@@ -68,7 +68,7 @@ pub(crate) async fn at_least_once(
     asker: Asker,
 ) -> Result<(), StoreError> {
     loop {
-        match records.index(Op::Read(MARK), Purpose::Other).await?.entries.first() {
+        match records.index().ask(Op::Read(MARK), Purpose::Other).await?.entries.first() {
             Some((_, 1..)) => return Ok(()),
             Some(_) => break,
             None if first_sweep(records, asker).await? => return Ok(()),
@@ -77,9 +77,9 @@ pub(crate) async fn at_least_once(
         }
     }
     let records = records.clone();
-    keeper.spawn(async move {
+    keeper.runtime.spawn(async move {
         let turn = Share { list: SWEEP, most: 1, put_off_by: due_in(ASK_AFTER[1]) };
-        let taken = records.index(Op::Take(vec![turn]), Purpose::Other).await;
+        let taken = records.index().ask(Op::Take(vec![turn]), Purpose::Other).await;
         if taken.is_ok_and(|it| !it.entries.is_empty())
             && let Err(error) = sweep(&records).await
         {
@@ -95,7 +95,9 @@ pub(crate) fn now_and_then(Core { records, keeper, .. }: &Core) {
     if *next.get_or_insert(now + ASK_AFTER[0]) <= now {
         let (records, own) = (records.clone(), keeper.clone());
         *next = Some(now + ASK_AFTER[1]);
-        keeper.spawn(async move { _ = at_least_once(&records, &own, Asker::Background).await });
+        keeper
+            .runtime
+            .spawn(async move { _ = at_least_once(&records, &own, Asker::Background).await });
     }
 }
 
@@ -122,7 +124,8 @@ async fn first_sweep(records: &Records, asker: Asker) -> Result<bool, StoreError
         }
     };
     let sweep_unless_done = async {
-        let is_done = !records.index(Op::Read(MARK), Purpose::Other).await?.entries.is_empty();
+        let is_done =
+            !records.index().ask(Op::Read(MARK), Purpose::Other).await?.entries.is_empty();
         if is_done { Ok(()) } else { sweep(records).await }
     };
     let start = Instant::now();
@@ -144,12 +147,12 @@ async fn sweep(records: &Records) -> Result<(), StoreError> {
         Err(error) if error.is_out_of_reach() => {}
         walked => walked?,
     }
-    let holds = records.entries(Entry::first_of(HOLDS));
+    let holds = records.index().entries(Entry::first_of(HOLDS));
     let tidy = |(entry, _)| async move { look_at(records, entry).await.map(drop) };
     holds.try_for_each_concurrent(READS_AT_ONCE, tidy).await?;
     overdue_tasks(records).try_for_each(|_| ready(Ok(()))).await?;
     let pause = (start.elapsed() * PAUSE_RATIO).clamp(PAUSES[0], PAUSES[1]);
-    records.put(MARK, due_in(pause), Purpose::Other).await
+    records.index().put(MARK, due_in(pause), Purpose::Other).await
 }
 
 /// The lists of tasks that a walk has met. Each is announced once, since all of its tasks would
@@ -175,9 +178,10 @@ impl Walk {
     ) -> Result<(), StoreError> {
         let Some(entry) = entry_for(id, &found.record) else { return Ok(()) };
         if found.record.task.is_some() && entry.list != HOLDS && self.0.lock().insert(entry.list) {
-            let announced = records.put(index::kind(entry.list, false), 0, Purpose::Other).await;
+            let announced =
+                records.index().put(About::Kind(entry.list).entry(), 0, Purpose::Other).await;
             announced.inspect_err(|_| _ = self.0.lock().remove(&entry.list))?;
         }
-        records.index(Op::Put(entry, found.due_in()), Purpose::Other).await.map(drop)
+        records.index().ask(Op::Put(entry, found.due_in()), Purpose::Other).await.map(drop)
     }
 }

@@ -14,7 +14,9 @@ use crate::{Disposition, Refusal, RefusalCode, record::results, telemetry::if_wa
 
 /// One run of the work for a key. Clones refer to the same attempt.
 #[derive(Clone)]
-pub struct Attempt(pub(crate) Arc<Lease>);
+pub struct Attempt {
+    pub(crate) lease: Arc<Lease>,
+}
 
 tokio::task_local! {
     /// Set while a step's work is polled.
@@ -44,18 +46,18 @@ impl Attempt {
     /// The key, with a GUID in lower case and hyphenated. `None` if the request has none,
     /// and a random one if it has only a business key.
     pub fn key(&self) -> Option<&str> {
-        self.0.identity.as_ref()?.key.id.key()
+        self.lease.identity.as_ref()?.key.id.key()
     }
 
     /// Which attempt this is, from 1. A key that was freed without steps starts again at 1.
     pub fn number(&self) -> u32 {
-        self.0.live.lock().draft.number
+        self.lease.live.lock().draft.number
     }
 
     /// Whether an earlier attempt died or failed with an unknown outcome, so that some of the
     /// work may already be done.
     pub fn follows_unknown(&self) -> bool {
-        self.0.live.lock().draft.follows_unknown
+        self.lease.live.lock().draft.follows_unknown
     }
 
     /// A UUID to give a provider as its idempotency key.
@@ -64,23 +66,25 @@ impl Attempt {
     /// fingerprints, so a corrected request gets a new one. Use one label for each call. With a
     /// business key it follows that key. A request without a key gets one that no other has.
     pub fn derived_key(&self, label: &str) -> String {
-        let derived = match self.0.identity.as_ref().map(|it| it.authority()) {
-            Some(target) => target.secret.derive(label, &self.0.checks().unwrap_or(target.checks)),
+        let derived = match self.lease.identity.as_ref().map(|it| it.authority()) {
+            Some(target) => {
+                target.secret.derive(label, &self.lease.checks().unwrap_or(target.checks))
+            }
             None => {
-                let seed = *self.0.live.lock().seed.get_or_insert_with(Uuid::new_v4);
+                let seed = *self.lease.live.lock().seed.get_or_insert_with(Uuid::new_v4);
                 let hash = blake3::hash(&[seed.as_bytes(), label.as_bytes()].concat());
                 let bytes = std::array::from_fn(|index| hash.as_bytes()[index]);
                 uuid::Builder::from_random_bytes(bytes).into_uuid()
             }
         };
-        self.0.live.lock().derived.insert(derived);
+        self.lease.live.lock().derived.insert(derived);
         derived.to_string()
     }
 
     /// Decides what this attempt's result does to the key, whatever the options say. It takes
     /// effect when the work ends, so a crash or a panic still counts as an unknown outcome.
     pub fn overrule(&self, disposition: Disposition) {
-        self.0.live.lock().overruled = Some(disposition);
+        self.lease.live.lock().overruled = Some(disposition);
     }
 
     /// Runs `work` and saves its result, unless an earlier attempt did: then returns that result
@@ -139,35 +143,41 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
         E: From<Refusal>,
     {
-        let (mut visit, saved) = self.enter(name, role)?;
+        let refuse = |refusal| self.lease.interrupt(refusal);
+        let (mut visit, saved) = self.enter(name, role).map_err(refuse)?;
         let value = match saved {
-            Some(json) => results::read(&json)?,
+            Some(json) => results::read(&json).map_err(refuse)?,
             None => {
-                if self.0.live.lock().steps.has_unsaved_failure {
-                    self.0.confirm("step").await?;
-                    self.0.live.lock().steps.has_unsaved_failure = false;
-                }
-                self.0.make_sure("step").await?;
+                self.prepare().await.map_err(refuse)?;
                 visit.stage = Stage::Running;
                 let work = work.instrument(if_wanted(|| tracing::info_span!("step", step = name)));
                 let work = IN_A_STEP.scope((), work);
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
-                self.keep_result(name, &value)?;
+                self.keep_result(name, &value).map_err(refuse)?;
                 visit.stage = Stage::Saving;
                 value
             }
         };
         if visit.stage == Stage::Saving {
-            self.0.confirm("step").await?;
+            self.lease.confirm("step").await.map_err(refuse)?;
             visit.stage = Stage::Done;
         }
         Ok(value)
     }
 
+    /// A step's work begins only on a fresh lease, and once the failures that led to it are saved.
+    async fn prepare(&self) -> Result<(), Refusal> {
+        if self.lease.live.lock().steps.has_unsaved_failure {
+            self.lease.confirm("step").await?;
+            self.lease.live.lock().steps.has_unsaved_failure = false;
+        }
+        self.lease.make_sure("step").await
+    }
+
     /// No work ran under it, so it does not count.
     pub(crate) fn uncount(&self) {
-        let number = &mut self.0.live.lock().draft.number;
+        let number = &mut self.lease.live.lock().draft.number;
         *number = number.saturating_sub(1).max(1);
     }
 
@@ -176,12 +186,12 @@ impl Attempt {
         name: &'a str,
         role: Role,
     ) -> Result<(Visit<'a>, Option<bytes::Bytes>), Refusal> {
-        let live = &mut *self.0.live.lock();
+        let live = &mut *self.lease.live.lock();
         if live.phase != Phase::Running {
             return Err(Refusal::new(RefusalCode::InProgress));
         }
         // A saved step would outlive the rollback of the writes that it follows.
-        if self.0.transaction.has_begun() {
+        if self.lease.transaction.has_begun() {
             return Err(Refusal::not_configured("run every step before the transaction begins"));
         }
         let (stage, saved) = live.steps.enter(name, role, &mut live.draft.steps)?;
@@ -189,7 +199,7 @@ impl Attempt {
         if stage == Stage::Starting && !is_nested {
             name.clone_into(&mut live.steps.last_begun);
         }
-        Ok((Visit { lease: &self.0, name, stage, is_nested }, saved))
+        Ok((Visit { lease: &self.lease, name, stage, is_nested }, saved))
     }
 
     fn keep_result<T>(&self, name: &str, value: &T) -> Result<(), Refusal>
@@ -198,11 +208,11 @@ impl Attempt {
     {
         let json = results::write_readable(value, steps::MAX_RESULTS_BYTES);
         let json = json.map_err(|unfit| unfit.or_too_large(steps::TOO_LARGE));
-        let LeaseState { draft, overruled, .. } = &mut *self.0.live.lock();
+        let LeaseState { draft, overruled, .. } = &mut *self.lease.live.lock();
         let kept = json.and_then(|json| steps::add(&mut draft.steps, name, json));
         // The step ran and can never be saved, so every retry would run it again.
         kept.inspect_err(|_| *overruled = Some(Disposition::Hold))?;
-        self.0.watch.note_progress();
+        self.lease.watch.note_progress();
         if let Some(task) = &mut draft.task {
             (task.earlier_attempts, task.deaths) = (draft.number.saturating_sub(1), 0);
         }

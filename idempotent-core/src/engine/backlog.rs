@@ -19,7 +19,7 @@ use super::{keeper::Keeper, lease::Lease};
 use crate::{
     RefusalCode,
     record::{Record, VACANT_FOR},
-    records::{Records, index::entry_for, write::Write},
+    records::{Records, entries::entry_for, write::Write},
     request::name::Hash,
     store::{Action, Purpose, RecordId, StoreError},
     telemetry,
@@ -112,7 +112,7 @@ impl Backlog {
                 }
                 // The claim may have brought its entry. One that stays goes when it is next read.
                 if let Some(entry) = entry_for(id, &stray) {
-                    let _ = records.refile(entry, id, None).await;
+                    let _ = records.index().refile(entry, id, None).await;
                 }
             }
             let mut strays = self.strays.lock();
@@ -143,7 +143,7 @@ impl Backlog {
         chore.count_in(backlog).fetch_add(1, Relaxed);
         backlog.saved_bytes.fetch_add(bytes, Relaxed);
         let (shared, records, running) = (self.clone(), records.clone(), self.keeper.busy.token());
-        self.keeper.spawn(async move {
+        self.keeper.runtime.spawn(async move {
             let backlog = &*shared;
             if chore.see_through(backlog, &records).await.is_err() {
                 chore.give_up(backlog, "store");

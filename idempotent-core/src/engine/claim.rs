@@ -5,15 +5,18 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use tokio::time::Instant;
+
 use super::{
     Core,
     backlog::Chore,
     decide::{self, Bid, Doubt},
+    lease::ClaimedRecords,
 };
 use crate::{
     policy::Policy,
     record::{Record, Response, Revision, State, new_token},
-    records::{Extras, index::entry_for, moving::duty, write::Write},
+    records::{Extras, entries::entry_for, write::Write},
     request::{Identity, Target},
     store::{
         Action, Purpose, StoreError, Stored,
@@ -35,20 +38,57 @@ pub(crate) enum Race {
     Lost(Option<Stored>),
 }
 
+/// What a claim takes the place of.
+pub(crate) enum Over {
+    Nothing,
+    Found(Stored),
+    /// A task that starts as it is submitted. Its untried record is written only if the claim is
+    /// taken back, so that the task is then left for any server.
+    NewTask {
+        untried: Stored,
+        purpose: Purpose,
+    },
+}
+
+impl Over {
+    /// What the claim goes on from, and what taking it back leaves.
+    fn previous(&self) -> Option<&Stored> {
+        match self {
+            Self::Nothing => None,
+            Self::Found(stored) | Self::NewTask { untried: stored, .. } => Some(stored),
+        }
+    }
+
+    /// The revision that is in the store.
+    fn revision(&self) -> Option<Revision> {
+        match self {
+            Self::Found(found) => Some(found.record.revision),
+            Self::Nothing | Self::NewTask { .. } => None,
+        }
+    }
+
+    fn purpose(&self) -> Purpose {
+        match self {
+            Self::NewTask { purpose, .. } => *purpose,
+            Self::Found(found) if found.record.task.is_some() => Purpose::Accept,
+            Self::Found(_) | Self::Nothing => Purpose::Claim,
+        }
+    }
+}
+
 /// If it is dropped where it may have landed, the keeper takes it back.
 pub(crate) struct Claim<'a> {
     core: &'a Core,
     target: &'a Target,
     pub record: Arc<Record>,
     keep: Duration,
-    /// What it replaces.
-    previous: Option<Stored>,
-    /// For a submit, `previous` was never written, and is only what an undo leaves.
-    pub purpose: Purpose,
+    over: Over,
+    /// When it was made, which is no later than when its lease began.
+    since: Instant,
     may_have_landed: bool,
     /// Enters it in the index. `None` if it needs no entry, or may well be given back.
     filing: Option<Filing>,
-    pub is_filed: bool,
+    is_filed: bool,
 }
 
 impl<'a> Claim<'a> {
@@ -57,16 +97,22 @@ impl<'a> Claim<'a> {
         (identity, target): (&Identity, &'a Target),
         policy: &Policy,
         holds: bool,
-        previous: Option<Stored>,
+        over: Over,
     ) -> Self {
-        let bid = Bid::now(holds);
-        let record = Arc::new(decide::claim(identity, target, policy, bid, previous.as_ref()));
-        let keep = decide::keep(&record, target, policy);
-        let is_first_and_alone = previous.is_none() && identity.business.is_none();
+        let record = decide::claim(identity, target, policy, Bid::now(holds), over.previous());
+        let is_first_and_alone = matches!(over, Over::Nothing) && identity.business.is_none();
         let entry = entry_for(&target.id, &record).filter(|_| is_first_and_alone);
-        let filing = entry.map(|entry| Filing::Put(entry, due_in(policy.lease)));
-        let (purpose, may_have_landed, is_filed) = (Purpose::Claim, false, false);
-        Self { core, target, record, keep, previous, purpose, may_have_landed, filing, is_filed }
+        Self {
+            core,
+            target,
+            keep: decide::keep(&record, target, policy),
+            record: Arc::new(record),
+            over,
+            since: Instant::now(),
+            may_have_landed: false,
+            filing: entry.map(|entry| Filing::Put(entry, due_in(policy.lease))),
+            is_filed: false,
+        }
     }
 
     /// Writes it where there is no record, or over the previous one.
@@ -74,25 +120,21 @@ impl<'a> Claim<'a> {
         let written = self.send().await?;
         if matches!(written, Race::Won) {
             // It may have been held up on its way, and a move have closed the store meanwhile.
-            duty::check(&self.core.records).await?;
+            self.core.records.check_open().await?;
         }
         Ok(written)
     }
 
     async fn send(&mut self) -> Result<Race, StoreError> {
         let (records, id) = (&self.core.records, &self.target.id);
-        let replaced = self
-            .previous
-            .as_ref()
-            .filter(|_| !self.purpose.is_submit())
-            .map(|it| it.record.revision);
+        let replaced = self.over.revision();
         let action = match replaced {
             None => Action::Insert(&self.record, self.keep),
             Some(replaced) => Action::Replace(replaced, &self.record, self.keep),
         };
         self.may_have_landed = true;
         let extras = Extras { written: None, filing: self.filing.as_ref() };
-        let reply = records.call_with(id, action, self.purpose, extras).await;
+        let reply = records.call_with(id, action, self.over.purpose(), extras).await;
         let reply = reply.inspect_err(|error| self.may_have_landed = error.may_have_landed)?;
         self.is_filed = reply.is_filed;
         let found = match (replaced, reply.found) {
@@ -108,19 +150,30 @@ impl<'a> Claim<'a> {
     }
 
     pub fn doubt(&self) -> Doubt {
-        decide::doubt(&self.record, self.previous.as_ref())
+        decide::doubt(&self.record, self.over.previous())
     }
 
-    /// Keeps the claim, for work to run under.
-    pub fn into_record(mut self) -> Arc<Record> {
-        self.may_have_landed = false;
-        self.record.clone()
+    /// Keeps this claim on a key, and any on its business key, for work to run under.
+    pub fn keep(mut self, mut business: Option<Self>) -> ClaimedRecords {
+        let mut is_in_doubt = false;
+        for claim in business.iter_mut().chain([&mut self]) {
+            claim.may_have_landed = false;
+            is_in_doubt |= claim.doubt() != Doubt::None;
+        }
+        ClaimedRecords {
+            since: self.since,
+            key: self.record.clone(),
+            business: business.map(|claim| claim.record.clone()),
+            is_in_doubt,
+            // A claim with a business key is never filed, so the key speaks for both.
+            are_filed: self.is_filed,
+        }
     }
 
     /// Takes it back before its request is answered.
     pub async fn give_back(self) {
-        let previous = self.previous.clone();
-        Box::pin(self.end(previous.map(|it| (Record::clone(&it.record), it.expires_in())))).await;
+        let previous = self.over.previous().map(|it| (Record::clone(&it.record), it.expires_in()));
+        Box::pin(self.end(previous)).await;
     }
 
     /// Stores the response that the business record already has.
@@ -147,12 +200,12 @@ impl<'a> Claim<'a> {
         }
     }
 
-    fn undo(&mut self) -> Chore {
-        let Some(previous) = self.previous.take() else {
+    fn undo(&self) -> Chore {
+        let Some(previous) = self.over.previous() else {
             let vacant = decide::vacant(self.target, self.record.revision.token);
             return Chore::Vacate(self.target.id.clone(), vacant.into());
         };
-        let (expires_in, mut old) = (previous.expires_in(), previous.record);
+        let (expires_in, mut old) = (previous.expires_in(), previous.record.clone());
         // A takeover that is still on its way would make a released key look abandoned. Moving
         // the old record on by one write keeps it out, as a vacant record keeps out an insert.
         let fence = (old.state == State::Released).then(|| {

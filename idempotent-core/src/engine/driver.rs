@@ -11,9 +11,9 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{
     Core,
     attempt::Attempt,
-    claim::{Claim, Race},
+    claim::{Claim, Over, Race},
     current,
-    decide::{self, Doubt, Ending, Fate, Start, Verdict, task::Cause},
+    decide::{self, Ending, Fate, Start, Verdict, task::Cause},
     guard::LeaseGuard,
     lease::ClaimedRecords,
     transaction,
@@ -24,7 +24,7 @@ use crate::{
     Disposition, Refusal, RefusalCode,
     policy::Policy,
     record::{Response, State},
-    records::{MAX_RACES, moving::duty},
+    records::MAX_RACES,
     request::{Identity, Target},
     store::{Action, Purpose, RecordId, StoreError, Stored},
     telemetry::{self, Trace},
@@ -108,8 +108,8 @@ impl<'a, W: Work> Driver<'a, W> {
             self.admission = self.core.keeper.admit(self.policy);
             return self.run_unprotected(None, "no-key").await;
         };
-        trace.0.record("operation", identity.key.id.operation());
-        trace.0.record("record", tracing::field::debug(&identity.key.id));
+        trace.span.record("operation", identity.key.id.operation());
+        trace.span.record("record", tracing::field::debug(&identity.key.id));
         loop {
             let (claims, start) = match self.claim_or_wait(identity).await {
                 Ok(Taken::Claimed(claimed)) => claimed,
@@ -169,7 +169,7 @@ impl<'a, W: Work> Driver<'a, W> {
         self.admission = self.core.keeper.admit(self.policy);
         let mut seen =
             |target: &Target| seen.take_if(|it| it.0.hash() == target.id.hash()).map(|it| it.1);
-        let (since, target) = (Instant::now(), &identity.key);
+        let target = &identity.key;
         let key = match self.take((identity, target), self.policy.holds(), seen(target)).await? {
             Taken::Claimed(claim) => claim,
             Taken::Finished(response) => return Ok(Taken::Finished(response)),
@@ -200,19 +200,15 @@ impl<'a, W: Work> Driver<'a, W> {
                 }
             }
         }
-        let doubts = (key.doubt(), business.as_ref().map(Claim::doubt));
-        let start = decide::on_claimed(self.policy, doubts.0, doubts.1);
-        let is_in_doubt = !matches!(doubts, (Doubt::None, None | Some(Doubt::None)));
+        let start =
+            decide::on_claimed(self.policy, key.doubt(), business.as_ref().map(Claim::doubt));
         if start == Start::Refuse {
             for claim in business.into_iter().chain([key]) {
                 claim.give_back().await;
             }
             return Ok(Taken::Refused(RefusalCode::OutcomeUnknown));
         }
-        // A claim with a business key is never filed, so the key speaks for both.
-        let are_filed = key.is_filed;
-        let (key, business) = (key.into_record(), business.map(Claim::into_record));
-        Ok(Taken::Claimed((ClaimedRecords { since, key, business, is_in_doubt, are_filed }, start)))
+        Ok(Taken::Claimed((key.keep(business), start)))
     }
 
     /// Claims one record, if what is there allows it.
@@ -235,7 +231,7 @@ impl<'a, W: Work> Driver<'a, W> {
                     Verdict::Replay | Verdict::Wait => return Ok(Taken::Busy(id)),
                     Verdict::Refuse(RefusalCode::OutcomeUnknown) => {
                         // It may have no entry yet, as when an older release wrote it.
-                        let _ = Box::pin(core.records.file(id, &found)).await;
+                        let _ = Box::pin(core.records.index().file(id, &found)).await;
                         return Ok(Taken::Refused(RefusalCode::OutcomeUnknown));
                     }
                     Verdict::Refuse(code) => return Ok(Taken::Refused(code)),
@@ -248,7 +244,7 @@ impl<'a, W: Work> Driver<'a, W> {
                 }
             }
             let has_room = match self.check_room() {
-                Ok(()) => match duty::check(&core.records).await {
+                Ok(()) => match core.records.check_open().await {
                     Err(error) if error.is_outage() => return Err(error),
                     allowed => allowed,
                 },
@@ -262,7 +258,8 @@ impl<'a, W: Work> Driver<'a, W> {
                 seen = Some(core.records.get(id).await?.ok_or(no_room)?);
                 continue;
             }
-            let mut claim = Claim::new(core, (identity, target), policy, holds, seen);
+            let over = seen.map_or(Over::Nothing, Over::Found);
+            let mut claim = Claim::new(core, (identity, target), policy, holds, over);
             match claim.write().await? {
                 Race::Won => return Ok(Taken::Claimed(claim)),
                 Race::Lost(found) => seen = found,
@@ -283,7 +280,7 @@ impl<'a, W: Work> Driver<'a, W> {
         let (mark, keep) = (Action::Replace(held.revision, &held, held.retention), held.retention);
         let is_marked = records.call(id, mark, Purpose::Other, None).await?.changed;
         if is_marked {
-            let _ = records.file(id, &Stored::new(held, keep)).await;
+            let _ = records.index().file(id, &Stored::new(held, keep)).await;
         }
         Ok(is_marked)
     }
@@ -318,12 +315,12 @@ impl<'a, W: Work> Driver<'a, W> {
     /// outcome unknown.
     pub async fn run(mut self, mut guard: LeaseGuard, start: Start) -> Result<Answer, Refusal> {
         guard.has_begun = true;
-        let attempt = Attempt(guard.lease.clone());
-        let may_be_cut = self.policy.max_run.is_some() || attempt.0.may_be_overdue();
+        let attempt = Attempt { lease: guard.lease.clone() };
+        let may_be_cut = self.policy.max_run.is_some() || attempt.lease.may_be_overdue();
         let worked = {
-            let work = pin!(current::within(attempt.0.clone(), self.attempt(&attempt, start)));
+            let work = pin!(current::within(attempt.lease.clone(), self.attempt(&attempt, start)));
             if may_be_cut {
-                match select(work, Box::pin(attempt.0.cut())).await {
+                match select(work, Box::pin(attempt.lease.cut())).await {
                     Either::Left((worked, _)) => Ok(worked),
                     Either::Right((cut, _)) => Err(cut),
                 }
@@ -347,12 +344,13 @@ impl<'a, W: Work> Driver<'a, W> {
                 return Err(Refusal::new(RefusalCode::OutcomeUnknown));
             }
         };
-        let fate = if matches!(answer, Answer::Ran) { attempt.0.fate(ending) } else { Fate::Store };
+        let fate =
+            if matches!(answer, Answer::Ran) { attempt.lease.fate(ending) } else { Fate::Store };
         let mut result = None;
-        if fate == Fate::Store && attempt.0.is_protected() {
+        if fate == Fate::Store && attempt.lease.is_protected() {
             telemetry::measure_record(result.insert(self.work.result().await).size());
         }
-        if transaction::commits(&attempt.0, ending) {
+        if transaction::commits(&attempt.lease, ending) {
             return Box::pin(transaction::commit(guard, fate, result)).await.map(|()| answer);
         }
         guard.finish(fate, result).await;
@@ -367,20 +365,44 @@ impl<'a, W: Work> Driver<'a, W> {
     ) -> Result<(Finding, Ending), Refusal> {
         if start == Start::Recover {
             match self.work.recover(attempt).await {
-                Finding::NotDone => Box::pin(attempt.0.confirm("recover")).await?,
+                Finding::NotDone => Box::pin(attempt.lease.confirm("recover")).await?,
                 finding => return Ok((finding, Ending::Succeeded)),
             }
-            attempt.0.make_sure("recover").await?;
+            attempt.lease.make_sure("recover").await?;
         }
         Ok((Finding::NotDone, self.work.run(attempt).await))
     }
 }
 
+/// What came of claiming a task.
+pub(crate) enum Started {
+    Under(LeaseGuard),
+    /// Another write came first. With what is there now.
+    Lost(Option<Stored>),
+}
+
+/// Claims a task, whose turn `tasks::decide` has found to have come. It goes on to another thread,
+/// and there to [`Driver::run`].
+pub(crate) async fn claim_task(
+    core: &Core,
+    policy: &Policy,
+    identity: &Identity,
+    over: Over,
+) -> Result<Started, StoreError> {
+    let mut claim = Claim::new(core, (identity, &identity.key), policy, policy.holds(), over);
+    if let Race::Lost(found) = claim.write().await? {
+        return Ok(Started::Lost(found));
+    }
+    let guard = LeaseGuard::start(core, policy, Some(identity), Some(claim.keep(None)));
+    guard.lease.note_here();
+    Ok(Started::Under(guard))
+}
+
 /// Records that the work was dropped, and gives what its client is told.
 async fn cancel(guard: LeaseGuard, cut: Cut) -> Refusal {
-    let attempt = Attempt(guard.lease.clone());
+    let attempt = Attempt { lease: guard.lease.clone() };
     // One that hangs must stay before a person, however often its servers are replaced.
-    let is_overdue = attempt.0.watch.time_left(attempt.0.policy.overdue_after).is_zero();
+    let is_overdue = attempt.lease.watch.time_left(attempt.lease.policy.overdue_after).is_zero();
     let cause = match cut {
         Cut::RanOut => "it ran past `max_run`, and was cancelled",
         Cut::Ended => Cause::EndedByAPerson.as_str(),
@@ -389,11 +411,11 @@ async fn cancel(guard: LeaseGuard, cut: Cut) -> Refusal {
     };
     match cut {
         Cut::HandedBack if is_overdue => attempt.overrule(Disposition::Hold),
-        Cut::HandedBack => attempt.0.hand_back(),
+        Cut::HandedBack => attempt.lease.hand_back(),
         Cut::RanOut | Cut::Ended => count_run(&attempt, Ending::Vanished),
     }
-    attempt.0.note_error(cause);
-    guard.finish(attempt.0.fate(Ending::Vanished), None).await;
+    attempt.lease.note_error(cause);
+    guard.finish(attempt.lease.fate(Ending::Vanished), None).await;
     Refusal::caused(RefusalCode::TimedOut, anyhow::Error::msg(cause))
 }
 
@@ -405,7 +427,7 @@ fn count_run(attempt: &Attempt, ending: Ending) {
         Ending::Failed | Ending::Errored | Ending::Interrupted | Ending::Vanished => "5xx",
     };
     telemetry::count_run(
-        attempt.0.identity.as_ref().map_or("no key", |it| it.key.id.operation()),
+        attempt.lease.identity.as_ref().map_or("no key", |it| it.key.id.operation()),
         result,
     );
 }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     policy::Policy,
     record::{Response, State},
-    records::{index::entry_for, write::Write},
+    records::{entries::entry_for, write::Write},
     request::Identity,
     store::{Purpose, StoreError, index::due_in},
 };
@@ -55,7 +55,8 @@ impl LeaseGuard {
             return Ok(());
         }
         let entries = Vec::from_iter(lease.claimed().filter_map(|(id, it)| entry_for(id, it)));
-        let put = |entry| lease.records.put(entry, due_in(lease.policy.lease), Purpose::Accept);
+        let put =
+            |entry| lease.records.index().put(entry, due_in(lease.policy.lease), Purpose::Accept);
         try_join_all(entries.into_iter().map(put)).await.map(drop)
     }
 

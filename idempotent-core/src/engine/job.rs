@@ -128,15 +128,7 @@ impl Job {
         self
     }
 
-    /// Says that the work uses its transaction. If it also holds, it then starts only once it has
-    /// a connection, so that a busy pool leaves its key free.
-    #[cfg(feature = "postgres")]
-    pub fn with_transaction(mut self) -> Self {
-        self.policy.reserves_connection = true;
-        self
-    }
-
-    #[doc(hidden)]
+    /// The operation that it was made with.
     pub fn operation(&self) -> &str {
         &self.operation
     }
@@ -155,11 +147,11 @@ impl fmt::Debug for Job {
     }
 }
 
-/// What became of a [`Job`].
+/// What became of a [`Job`]. `R` is its refusal: `idempotent-actix` has one that is also a response.
 #[derive(Debug)]
 #[must_use]
 #[non_exhaustive]
-pub enum Outcome<T, E> {
+pub enum Outcome<T, E, R = Refusal> {
     /// The work ran now, and gave this.
     Ran(T),
     /// The work ran earlier, and gave this.
@@ -167,7 +159,7 @@ pub enum Outcome<T, E> {
     /// The work ran now, and failed.
     Failed(E),
     /// The work did not run, or its transaction did not commit.
-    Refused(Refusal),
+    Refused(R),
 }
 
 /// What a consumer should do with its message.
@@ -182,15 +174,27 @@ pub enum Advice {
     SetAside,
 }
 
-impl<T, E> Outcome<T, E> {
+impl<T, E, R> Outcome<T, E, R> {
+    /// The same outcome, with its refusal as another type.
+    pub fn map_refusal<S>(self, map: impl FnOnce(R) -> S) -> Outcome<T, E, S> {
+        match self {
+            Self::Ran(value) => Outcome::Ran(value),
+            Self::Replayed(value) => Outcome::Replayed(value),
+            Self::Failed(error) => Outcome::Failed(error),
+            Self::Refused(refusal) => Outcome::Refused(map(refusal)),
+        }
+    }
+}
+
+impl<T, E, R: AsRef<Refusal>> Outcome<T, E, R> {
     /// Whether to acknowledge the message.
     pub fn advice(&self) -> Advice {
         match self {
             Self::Ran(_) | Self::Replayed(_) => Advice::Acknowledge,
             Self::Failed(_) => Advice::RetryLater,
-            Self::Refused(refusal) => match refusal.code() {
+            Self::Refused(refusal) => match refusal.as_ref().code() {
                 RefusalCode::ResponseUnavailable => Advice::Acknowledge,
-                _ if refusal.retry_after().is_some() => Advice::RetryLater,
+                _ if refusal.as_ref().retry_after().is_some() => Advice::RetryLater,
                 _ => Advice::SetAside,
             },
         }
@@ -231,8 +235,8 @@ where
     }
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
-        if attempt.0.policy.reserves_connection
-            && let Err(refusal) = Box::pin(transaction::reserve(&attempt.0)).await
+        if attempt.lease.policy.reserves_connection
+            && let Err(refusal) = Box::pin(transaction::reserve(&attempt.lease)).await
         {
             self.outcome = Outcome::Refused(refusal);
             return Ending::NeverRan;

@@ -10,22 +10,18 @@ use std::{
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::{
-    runtime::Handle,
-    time::{Instant, sleep_until},
-};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use crate::{policy::Policy, runtime, store::StoreError};
+use crate::{policy::Policy, runtime::Runtime};
 
 /// All clones of an engine share one.
 #[derive(Default)]
 pub(crate) struct Keeper {
-    /// In the place of the keeper's thread, for tests in virtual time.
-    runtime: Option<Handle>,
+    pub runtime: Runtime,
     /// Counts the attempts and the chores that a drain waits for.
     pub busy: TaskTracker,
     /// Set once a drain has given up. The tasks that it then hands back are counted.
@@ -53,54 +49,14 @@ struct Timetable {
 }
 
 impl Keeper {
-    pub fn on(runtime: Handle) -> Self {
-        Self { runtime: Some(runtime), ..Self::default() }
+    pub fn on(runtime: Runtime) -> Self {
+        Self { runtime, ..Self::default() }
     }
 
     /// Counts a request as running. `None` once a drain has begun; taking the token first means
     /// that a drain either sees this request or is seen by it.
     pub fn admit(&self, policy: &Policy) -> Option<TaskTrackerToken> {
         Some(self.busy.token()).filter(|_| policy.is_admitted || !self.busy.is_closed())
-    }
-
-    pub fn runtime(&self) -> Result<&Handle, StoreError> {
-        match &self.runtime {
-            Some(runtime) => Ok(runtime),
-            None => Ok(runtime::keeper()?),
-        }
-    }
-
-    pub fn are_all_threads_blocked(&self) -> Result<bool, StoreError> {
-        Ok(self.runtime.is_none() && runtime::for_tasks()?.are_all_blocked())
-    }
-
-    /// No key is claimed without a runtime, so there is one.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let _ = self.runtime().map(|runtime| runtime.spawn(task));
-    }
-
-    /// For what leads up to a task's attempt. It reads inputs, and so stays off the keeper's thread.
-    pub fn spawn_beside_tasks(&self, task: impl Future<Output = ()> + Send + 'static) {
-        match &self.runtime {
-            Some(runtime) => drop(runtime.spawn(task)),
-            None => drop(runtime::for_tasks().map(|threads| threads.io.spawn(task))),
-        }
-    }
-
-    /// Runs a future that need not be `Send` on a thread for tasks. Gives `value` back if none is free.
-    pub async fn begin_task<T, F>(&self, value: T, work: fn(T) -> F) -> Result<(), T>
-    where
-        T: Send + 'static,
-        F: Future<Output = ()> + 'static,
-    {
-        if self.runtime.is_some() {
-            tokio::task::spawn_local(work(value));
-            return Ok(());
-        }
-        match runtime::for_tasks() {
-            Ok(threads) => threads.begin(value, work).await,
-            Err(_) => Err(value),
-        }
     }
 
     /// Makes a lease, and renews it from `first` on, until it ends.
@@ -126,9 +82,11 @@ impl Keeper {
         if timetable.alarm.is_none_or(|alarm| at < alarm) {
             timetable.alarm = Some(at);
             let keeper = Arc::downgrade(self);
-            self.spawn(async move {
+            self.runtime.spawn(async move {
                 sleep_until(at).await;
-                keeper.upgrade().inspect(|keeper| keeper.ring(at));
+                if let Some(keeper) = keeper.upgrade() {
+                    keeper.ring(at);
+                }
             });
         }
     }
@@ -140,7 +98,8 @@ impl Keeper {
         }
         let later = timetable.leases.split_off(&(Instant::now(), u64::MAX));
         for lease in std::mem::replace(&mut timetable.leases, later).into_values() {
-            self.spawn(renew(lease));
+            self.runtime
+                .spawn(self.runtime.restarting("renews a lease", move || renew(lease.clone())));
         }
         if let Some(&(next, _)) = timetable.leases.keys().next() {
             self.set_alarm(timetable, next);

@@ -24,7 +24,7 @@ use crate::{
     record::{Record, Revision, State},
     records::{
         MAX_RACES, Records,
-        index::entry_for,
+        entries::entry_for,
         owners::Here,
         write::{Saved, Write},
     },
@@ -83,6 +83,8 @@ pub(crate) struct LeaseState {
     /// Whether it gave two inputs one derived key. The next attempt may skip the first in a saved
     /// step, and the second would then be dropped in silence.
     pub has_label_clash: bool,
+    /// Whether the work was given a refusal, which it may pass on inside an error of its own.
+    pub is_interrupted: bool,
     /// Keeps this process from taking its own work over.
     here: Vec<Here>,
 }
@@ -197,6 +199,12 @@ impl Lease {
         if task.step_error.is_empty() && draft.steps.iter().any(|step| step.has_failed()) {
             task.step_error.clone_from(&task.error);
         }
+    }
+
+    /// Notes a refusal that the work is given. A failed step is a part of the work, and cuts nothing short.
+    pub fn interrupt(&self, refusal: Refusal) -> Refusal {
+        self.live.lock().is_interrupted |= refusal.code() != RefusalCode::StepFailed;
+        refusal
     }
 
     /// Returns once the work must be cancelled.
@@ -398,8 +406,8 @@ impl Lease {
         let (records, id) = (Arc::clone(&self.records), id.clone());
         tokio::spawn(async move {
             match (old, &new) {
-                (Some(old), _) => records.refile(old, &id, new.as_ref()).await,
-                (None, Some(held)) => records.file(&id, held).await,
+                (Some(old), _) => records.index().refile(old, &id, new.as_ref()).await,
+                (None, Some(held)) => records.index().file(&id, held).await,
                 (None, None) => Ok(()),
             }
         });
@@ -411,10 +419,12 @@ impl Lease {
             live.phase = Phase::Over;
             live.here.clear();
         }
-        self.claims.as_ref().inspect(|(_, due)| self.keeper.forget(*due));
+        if let Some((_, due)) = &self.claims {
+            self.keeper.forget(*due);
+        }
         for notice in self.watch.notices() {
             let records = self.records.clone();
-            self.keeper.spawn(async move { _ = notice.take_down(&records).await });
+            self.keeper.runtime.spawn(async move { _ = notice.take_down(&records).await });
         }
     }
 }

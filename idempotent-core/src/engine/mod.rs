@@ -47,13 +47,13 @@ impl Core {
 
     /// Fails if more work could not be looked after.
     pub fn check_room(&self) -> Result<(), StoreError> {
-        self.keeper.runtime()?;
+        self.keeper.runtime.handle()?;
         self.backlog.check_room()
     }
 
     /// As [`check_room`](Self::check_room), and fails too if no thread would begin a task.
     pub fn check_room_for_tasks(&self) -> Result<(), StoreError> {
-        if self.keeper.are_all_threads_blocked()? {
+        if self.keeper.runtime.are_all_task_threads_blocked()? {
             return Err(StoreError::unavailable("tasks block every thread that runs them"));
         }
         self.check_room()

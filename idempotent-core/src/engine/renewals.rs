@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{keeper::Renewed, lease::Lease};
 use crate::{
     records::{
-        index::entry_for,
+        entries::entry_for,
         overdue::{self, Notice},
     },
     store::{Purpose, StoreError, index::due_in},
@@ -70,10 +70,10 @@ async fn put_entry_off(lease: &Lease) -> Result<(), StoreError> {
     let Some(entry) = lease.claimed().find_map(|(id, claim)| entry_for(id, claim)) else {
         return Ok(());
     };
-    lease.records.put(entry, due_in(lease.policy.lease), Purpose::Other).await?;
+    lease.records.index().put(entry, due_in(lease.policy.lease), Purpose::Other).await?;
     if !lease.is_running() {
         // It may have undone what followed the last write. Whoever takes the entry mends it.
-        lease.records.put(entry, 0, Purpose::Other).await?;
+        lease.records.index().put(entry, 0, Purpose::Other).await?;
     }
     Ok(())
 }
@@ -85,7 +85,11 @@ async fn post_notices(lease: &Lease) -> Result<(), StoreError> {
         lease.watch.add_notice(notice.clone());
         notice.post(&lease.records).await?;
         if claim.task.is_some() {
-            lease.records.put(overdue::entry_of_overdue(id, claim), 0, Purpose::Other).await?;
+            lease
+                .records
+                .index()
+                .put(overdue::entry_of_overdue(id, claim), 0, Purpose::Other)
+                .await?;
         }
     }
     Ok(())

@@ -117,11 +117,20 @@ pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
     out.extend_from_slice(&record.checks.map(|checks| checks.fingerprint).unwrap_or_default());
 
     let Marks { caller, handler, credentials, parameters } = record.marks;
-    caller.inspect(|mark| put_short(out, CALLER_MARK, mark));
-    handler.inspect(|mark| put_short(out, HANDLER_MARK, mark));
-    credentials.earlier.inspect(|mark| put_short(out, EARLIER_CREDENTIALS_MARK, mark));
-    credentials.current.inspect(|mark| put_short(out, CREDENTIALS_MARK, mark));
-    parameters.inspect(|mark| put_short(out, PARAMETERS_MARK, mark));
+    let marks = [
+        (CALLER_MARK, caller),
+        (HANDLER_MARK, handler),
+        (EARLIER_CREDENTIALS_MARK, credentials.earlier),
+        (CREDENTIALS_MARK, credentials.current),
+    ];
+    for (tag, mark) in marks {
+        if let Some(mark) = mark {
+            put_short(out, tag, &mark);
+        }
+    }
+    if let Some(mark) = parameters {
+        put_short(out, PARAMETERS_MARK, &mark);
+    }
     if let Some(credentials) = record.checks.and_then(|checks| checks.credentials) {
         put_short(out, LOGIN, &credentials);
     }
@@ -142,10 +151,18 @@ pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
     if let Some(origin) = &record.origin {
         put_written(out, ORIGIN, |out| origin.write(out));
     }
-    record.settled_for.inspect(|&time| put_short(out, SETTLED_FOR, &millis(time)));
-    record.note.as_ref().inspect(|note| put_field(out, NOTE, &[note.0.as_bytes()]));
-    record.recovers.then(|| put_field(out, RECOVERS, &[]));
-    record.task.as_ref().inspect(|task| put_written(out, TASK, |out| task.write(out)));
+    if let Some(time) = record.settled_for {
+        put_short(out, SETTLED_FOR, &millis(time));
+    }
+    if let Some(Note(json)) = &record.note {
+        put_field(out, NOTE, &[json.as_bytes()]);
+    }
+    if record.recovers {
+        put_field(out, RECOVERS, &[]);
+    }
+    if let Some(task) = &record.task {
+        put_written(out, TASK, |out| task.write(out));
+    }
     for (tag, field) in &record.later {
         put_field(out, *tag, &[field]);
     }
@@ -194,8 +211,10 @@ impl Glimpse {
     /// The revision, state, hold and retention of a record that is not finished. If its retention
     /// cannot be read, only a running one counts, and as live for as long as it exists.
     pub fn outline(bytes: &[u8]) -> Option<Record> {
-        (bytes.get(Self::STATE_BYTES - 1)? & STATE_BITS != FINISHED).then_some(())?;
         let Self { revision, state, hold, retention, .. } = Self::of(bytes)?;
+        if state == FINISHED {
+            return None;
+        }
         let retention = retention.or((state == RUNNING).then_some(Duration::ZERO))?;
         Some(Record { hold, retention, ..Record::new(revision, None, state_of(state, || None)?) })
     }

@@ -37,17 +37,30 @@ impl Unfit {
     }
 }
 
+impl From<serde_json::Error> for Unfit {
+    fn from(error: serde_json::Error) -> Self {
+        // The only writer that can fail is the one that is full.
+        if error.is_io() {
+            return Self::TooLarge;
+        }
+        Self::because(format!("a result must serialize as JSON: {error}"))
+    }
+}
+
 const RESULT_TOO_LARGE: &str = "a result may have at most 1 MiB as JSON: return ids, not data";
 
 /// For a result whose type cannot be asked to read it back.
 pub(crate) fn of_person(value: &impl Serialize) -> Result<Response, Refusal> {
-    match to_json(value, Policy::MAX_RESPONSE_BYTES) {
-        Ok((_, true)) => Err(Refusal::not_configured(
-            "a result holds a `Some` of null, such as `Some(None)`, which would come back as `None`",
-        )),
-        Ok((json, false)) => Ok(response(json)),
-        Err(unfit) => Err(unfit.or_too_large(RESULT_TOO_LARGE)),
-    }
+    let checked = || {
+        let json = to_json(value, Policy::MAX_RESPONSE_BYTES)?;
+        if shape_of(value, View::Json)?.has_some_null {
+            return Err(Unfit::because(
+                "a result holds a `Some` of null, such as `Some(None)`, which would come back as `None`",
+            ));
+        }
+        Ok(response(json))
+    };
+    checked().map_err(|unfit| unfit.or_too_large(RESULT_TOO_LARGE))
 }
 
 /// Fails for a value that would not come back as the same, or takes more than `limit` bytes.
@@ -55,10 +68,11 @@ pub(crate) fn write_readable<T>(value: &T, limit: usize) -> Result<Vec<u8>, Unfi
 where
     T: Serialize + DeserializeOwned,
 {
-    let (kind, (json, _)) = (type_name::<T>(), to_json(value, limit)?);
+    let (kind, json) = (type_name::<T>(), to_json(value, limit)?);
+    let shape = shape_of(value, View::Typed)?;
     let again = read::<T>(&json)
         .map_err(|_| Unfit::because(format!("a `{kind}` cannot be read back from its own JSON")))?;
-    if !is_same(value, &again) {
+    if !is_same(value, &shape, &again) {
         return Err(Unfit::because(format!(
             "a `{kind}` comes back from its JSON as another value: look for a `Some` of null, \
              such as `Some(None)` or `Some(())`, an untagged enum, or a field that is not read"
@@ -67,28 +81,23 @@ where
     Ok(json)
 }
 
-/// Also tells whether the value holds a `Some` that is written as `null`. It stops at the limit, so
-/// that a value of any size is refused at no cost.
-fn to_json(value: &impl Serialize, limit: usize) -> Result<(Vec<u8>, bool), Unfit> {
-    let refuse = |error: serde_json::Error| match error.is_io() {
-        true => Unfit::TooLarge,
-        false => Unfit::because(format!("a result must serialize as JSON: {error}")),
-    };
+/// It stops at the limit, so that a value of any size is refused at no cost.
+fn to_json(value: &impl Serialize, limit: usize) -> Result<Vec<u8>, Unfit> {
     let mut writer = Vec::with_capacity(128).limit(limit).writer();
-    serde_json::to_writer(&mut writer, value).map_err(refuse)?;
-    let json = writer.into_inner().into_inner();
-    if memchr::memmem::find(&json, b"null").is_none() {
-        return Ok((json, false));
-    }
-    let shape = Shape::of(value, View::Json).map_err(refuse)?;
+    serde_json::to_writer(&mut writer, value)?;
+    Ok(writer.into_inner().into_inner())
+}
+
+fn shape_of(value: &impl Serialize, view: View) -> Result<Shape, Unfit> {
+    let shape = Shape::of(value, view)?;
     if shape.has_nan {
         return Err(Unfit::because("a result holds NaN or an infinity, which JSON lacks"));
     }
-    Ok((json, shape.has_some_null))
+    Ok(shape)
 }
 
 /// Whether the two look alike to a serializer, which never sees a skipped field.
-fn is_same<T: Serialize>(value: &T, again: &T) -> bool {
+fn is_same<T: Serialize>(value: &T, typed: &Shape, again: &T) -> bool {
     // Nor does it see an untagged enum's variant. A `Cow`'s is no part of its value.
     let is_cow = || type_name::<T>().starts_with("alloc::borrow::Cow<");
     if discriminant(value) != discriminant(again) && !is_cow() {
@@ -99,7 +108,7 @@ fn is_same<T: Serialize>(value: &T, again: &T) -> bool {
         _ => false,
     };
     // One that is written differently each time, as by encryption, keeps only its outline.
-    matches(again, View::Typed)
+    Shape::of(again, View::Typed).is_ok_and(|again| again.text == typed.text)
         || matches(again, View::Sorted)
         || (!matches(value, View::Sorted) && matches(again, View::Outline))
 }

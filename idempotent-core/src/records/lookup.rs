@@ -70,14 +70,9 @@ impl Lookup {
         self
     }
 
-    /// The lookup of the entry that gave this mark.
-    #[doc(hidden)]
-    pub fn from_mark(mark: &str) -> Option<Self> {
-        let (revision, hash) =
-            mark.split_once('@').filter(|it| (it.0.len(), it.1.len()) == (24, 32))?;
-        let [revision, hash] = [revision, hash].map(|hex| u128::from_str_radix(hex, 16).ok());
-        let listed = Some(Revision { token: (revision? >> 32) as u64, sequence: revision? as u32 });
-        Some(Self { listed, ..Self::of(Named::Hash(hash?.to_be_bytes())) })
+    /// For only the outcome that this record had at this revision.
+    pub(crate) fn as_listed(record: Hash, revision: Revision) -> Self {
+        Self { listed: Some(revision), ..Self::of(Named::Hash(record)) }
     }
 
     pub(crate) fn id(&self, prefix: &str) -> Result<RecordId, Refusal> {

@@ -3,12 +3,15 @@
 //!
 //! It uses `store`, `record` and `runtime`, and makes no decision about work.
 
+pub(crate) mod entries;
 pub(crate) mod index;
 pub(crate) mod lookup;
 pub(crate) mod moving;
 pub(crate) mod overdue;
 pub(crate) mod own;
 pub(crate) mod owners;
+#[cfg(feature = "postgres")]
+pub(crate) mod transactions;
 pub(crate) mod write;
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
@@ -21,7 +24,7 @@ use futures::{
 use tokio::time::{timeout, timeout_at};
 
 use self::{
-    index::Pace,
+    index::{Index, Pace},
     moving::{
         Moving, Old,
         duty::{self, Known},
@@ -105,6 +108,16 @@ impl Records {
             found.record.business_key.is_some() || found.record.origin.as_ref()?.business.is_none();
         holders_id(id, &found.record)
             .filter(|_| self.moving().is_some() && id.is_only_a_name() && is_a_keys)
+    }
+
+    pub fn index(&self) -> Index<'_> {
+        Index { records: self }
+    }
+
+    /// Fails where new work, or a person's action, would be missed by the rest of the service,
+    /// because of a slip in a move.
+    pub fn check_open(self: &Arc<Self>) -> impl Future<Output = Result<(), StoreError>> {
+        duty::check(self)
     }
 
     pub fn side(&self) -> Side<'_> {
@@ -208,7 +221,7 @@ impl Records {
             *record = sealed.as_deref().unwrap_or(record);
         }
         let written = written.filter(|it| !(self.terms.encrypts && it.has_secrets()));
-        let filing = filing.filter(|_| !self.skips_holds());
+        let filing = filing.filter(|_| !self.index().skips_holds());
         let call = Call { written, filing, ..Call::on_terms(id, action, purpose, terms) };
         let stop_timer = telemetry::time_store_call(action.name());
         let reply =

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Records, index::OVERDUE, own};
+use super::{Records, entries::About, own};
 use crate::{
     record::Record,
     store::{Action, Owner, Purpose, RecordId, StoreError, Stored, index::Entry},
@@ -69,7 +69,7 @@ impl Notice {
 
 /// Work that holds is in the index already. A task needs this entry to be listed with it.
 pub(crate) fn entry_of_overdue(id: &RecordId, task: &Record) -> Entry {
-    Entry { list: OVERDUE, ticket: task.revision.token, hash: id.hash() }
+    About::Overdue { token: task.revision.token, record: id.hash() }.entry()
 }
 
 /// Finds out whether a record's owner has said that it is overdue.

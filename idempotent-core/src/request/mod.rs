@@ -76,19 +76,18 @@ impl Request {
         key: Key,
         fingerprint: Fingerprint,
     ) -> Self {
-        let (login, credentials, parameters, business_key, handler, note) = Default::default();
         Self {
             operation,
             caller,
             key,
             fingerprint,
-            login,
-            credentials,
+            login: None,
+            credentials: None,
             earlier_credentials: None,
-            parameters,
-            business_key,
-            handler,
-            note,
+            parameters: None,
+            business_key: None,
+            handler: None,
+            note: None,
         }
     }
 

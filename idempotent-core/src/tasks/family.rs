@@ -11,7 +11,7 @@ use super::decide::Sameness;
 use crate::{
     engine::{current, lease::Lease},
     policy::{DAY, FOR_PARENT, Policy},
-    records::{Records, index::entry_for},
+    records::{Records, entries::entry_for},
     request::{Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
@@ -74,7 +74,7 @@ pub(crate) async fn look_after(records: &Records, entry: Entry) -> Result<(), St
     let found = records.get(&id).await?;
     let own = found.as_ref().filter(|it| entry_for(&id, &it.record) == Some(entry));
     let Some((child, parent)) = own.and_then(|it| Some((it, it.record.parent?))) else {
-        return records.refile(entry, &id, found.as_ref()).await;
+        return records.index().refile(entry, &id, found.as_ref()).await;
     };
     let parent = match records.get(&RecordId::from_hash(&records.prefix, parent)).await {
         Err(error) if error.is_unreadable() => Stored::outline_in(&error),
@@ -89,11 +89,11 @@ pub(crate) async fn look_after(records: &Records, entry: Entry) -> Result<(), St
             let keep = Action::Replace(revision, &child.record, DAY + FOR_PARENT);
             records.call(&id, keep, Purpose::Other, None).await.map(drop)
         }
-        None if child.due_in() > 0 => records.refile(entry, &id, Some(child)).await,
+        None if child.due_in() > 0 => records.index().refile(entry, &id, Some(child)).await,
         Some(true) | None => {
             let delete = Action::Delete(Some(revision));
             if records.call(&id, delete, Purpose::Other, None).await?.changed {
-                records.refile(entry, &id, None).await?;
+                records.index().refile(entry, &id, None).await?;
             }
             Ok(())
         }

@@ -20,8 +20,8 @@ use super::{
 use crate::{
     engine::Core,
     records::{
-        index::{self, CHILDREN, STRANDED_AFTER},
-        moving::duty,
+        entries::{About, CHILDREN},
+        index::STRANDED_AFTER,
     },
     store::{
         Purpose, StoreError,
@@ -72,7 +72,8 @@ pub(crate) fn join(host: Host, kind: Arc<Kind>) {
     // A poller that cannot be spawned is dropped here, and takes this lock.
     drop(kinds);
     if is_first {
-        host.core.keeper.clone().spawn(poll(Poller(host)));
+        let (runtime, poller) = (host.core.keeper.runtime.clone(), Arc::new(Poller(host)));
+        runtime.spawn(runtime.restarting("takes tasks", move || poll(poller.clone())));
     } else {
         host.board.signals.bell.notify_one();
     }
@@ -87,7 +88,7 @@ impl Drop for Poller {
     }
 }
 
-async fn poll(poller: Poller) {
+async fn poll(poller: Arc<Poller>) {
     let Host { core, board, .. } = &poller.0;
     let (signals, mut is_failing) = (&board.signals, false);
     // When the others were last told that this server takes each kind.
@@ -114,8 +115,8 @@ async fn tell(kinds: &[Arc<Kind>], told: &mut [Option<Instant>]) -> Result<(), S
     for (kind, told) in kinds.iter().zip(told) {
         if told.is_none_or(|at| at.elapsed() > STRANDED_AFTER / 3) {
             kind.policy.validate().map_err(StoreError::refusing)?;
-            let taker = index::kind(kind.list, true);
-            kind.core.records.put(taker, due_in(STRANDED_AFTER), Purpose::Other).await?;
+            let taker = About::Taker(kind.list).entry();
+            kind.core.records.index().put(taker, due_in(STRANDED_AFTER), Purpose::Other).await?;
             *told = Some(Instant::now());
         }
     }
@@ -125,7 +126,7 @@ async fn tell(kinds: &[Arc<Kind>], told: &mut [Option<Instant>]) -> Result<(), S
 /// An entry is put off for a lease, which is when a claim that is made now would lapse.
 async fn take(core: &Core, signals: &Signals, kinds: &[Arc<Kind>]) -> Result<(), StoreError> {
     core.check_room_for_tasks()?;
-    duty::check(&core.records).await?;
+    core.records.check_open().await?;
     let mut asked = Vec::new();
     for kind in kinds.iter().filter(|it| it.policy.validate().is_ok()) {
         let (most, put_off_by) = (kind.room.free().min(MOST_TAKEN), due_in(kind.policy.lease));
@@ -138,13 +139,15 @@ async fn take(core: &Core, signals: &Signals, kinds: &[Arc<Kind>]) -> Result<(),
     let children =
         Share { list: CHILDREN, most: MOST_TAKEN, put_off_by: due_in(family::LOOK_EVERY) };
     let shares = asked.iter().map(|(_, _, share)| *share).chain([children]).collect();
-    let taken = core.records.index(Op::Take(shares), Purpose::Other).await?.entries;
+    let taken = core.records.index().ask(Op::Take(shares), Purpose::Other).await?.entries;
     signals.first_poll.get_or_init(Instant::now);
     let taken_from = |list| taken.iter().map(|it| it.0).filter(move |entry| entry.list == list);
 
     for (kind, signs, share) in asked {
         for entry in taken_from(kind.list) {
-            core.keeper.spawn_beside_tasks(kind.clone().pick_up(entry, kind.room.place_now()));
+            core.keeper
+                .runtime
+                .spawn_beside_tasks(kind.clone().pick_up(entry, kind.room.place_now()));
         }
         if taken_from(kind.list).count() < share.most {
             kind.room.note_caught_up(signs);
@@ -154,7 +157,7 @@ async fn take(core: &Core, signals: &Signals, kinds: &[Arc<Kind>]) -> Result<(),
     }
     for entry in taken_from(CHILDREN) {
         let records = core.records.clone();
-        core.keeper.spawn_beside_tasks(async move {
+        core.keeper.runtime.spawn_beside_tasks(async move {
             let _ = family::look_after(&records, entry).await;
         });
     }

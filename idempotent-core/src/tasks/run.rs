@@ -13,7 +13,7 @@ use std::{
 use futures::{FutureExt, future::select};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{sleep, timeout},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
@@ -27,18 +27,14 @@ use crate::{
     Disposition,
     engine::{
         attempt::Attempt,
-        claim::{Claim, Race},
-        decide::{Doubt, Ending, Start, task::Cause},
-        driver::{Driver, Finding, Work},
+        claim::Over,
+        decide::{Ending, Start, task::Cause},
+        driver::{Driver, Finding, Started, Work, claim_task},
         guard::LeaseGuard,
-        lease::ClaimedRecords,
         transaction,
     },
     record::{Fit, Record, Response, TaskState, holders_id, new_token},
-    records::{
-        index::{HOLDS, entry_for},
-        moving::duty,
-    },
+    records::entries::{About, entry_for},
     request::{Identity, Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
@@ -61,12 +57,6 @@ const APART_FOR: Duration = Duration::from_secs(60);
 pub(crate) struct Admitted {
     place: Arc<Place>,
     _tokens: (TaskTrackerToken, Option<TaskTrackerToken>),
-}
-
-pub(crate) enum Started {
-    Under(LeaseGuard),
-    /// Another write came first. With what is there now.
-    Lost(Option<Stored>),
 }
 
 /// An attempt whose claim has landed, on its way to a thread.
@@ -126,7 +116,7 @@ impl Kind {
     }
 
     async fn put_off(&self, entry: Entry, time: Duration) -> Result<(), StoreError> {
-        self.core.records.put(entry, due_in(time), Purpose::Other).await
+        self.core.records.index().put(entry, due_in(time), Purpose::Other).await
     }
 
     async fn see_to(self: &Arc<Self>, entry: Entry, place: Arc<Place>) -> Result<(), StoreError> {
@@ -139,7 +129,9 @@ impl Kind {
             return self.put_off(entry, SOON).await;
         }
         let suspects_at_once = match decide::on_due(stored, &self.policy) {
-            Due::Leave => return records.refile(entry, &identity.key.id, Some(stored)).await,
+            Due::Leave => {
+                return records.index().refile(entry, &identity.key.id, Some(stored)).await;
+            }
             Due::Park(cause) => return self.park(&taken, cause).await,
             Due::Run => None,
             Due::RunApart(at_once) => Some(at_once),
@@ -175,7 +167,8 @@ impl Kind {
         let found = match records.get(&id).await {
             // Another server may be able to read it. Meanwhile a person is told.
             Err(error) if error.outline().is_some() => {
-                records.put(Entry { list: HOLDS, ..entry }, 0, Purpose::Other).await?;
+                let held = About::Hold { token: entry.ticket, record: entry.hash };
+                records.index().put(held.entry(), 0, Purpose::Other).await?;
                 return Err(error);
             }
             found => found?,
@@ -183,7 +176,7 @@ impl Kind {
         let own = found.as_ref().filter(|it| entry_for(&id, &it.record) == Some(entry));
         match (own.and_then(|it| identity_of(&id, &it.record)), found) {
             (Some(identity), Some(stored)) => Ok(Some(Taken { entry, identity, stored })),
-            (_, found) => records.refile(entry, &id, found.as_ref()).await.map(|()| None),
+            (_, found) => records.index().refile(entry, &id, found.as_ref()).await.map(|()| None),
         }
     }
 
@@ -215,7 +208,7 @@ impl Kind {
         if self.replace(taken, &parked).await? {
             self.tell_of_parking(id);
         }
-        records.refile(taken.entry, id, records.get(id).await?.as_ref()).await
+        records.index().refile(taken.entry, id, records.get(id).await?.as_ref()).await
     }
 
     async fn replace(&self, taken: &Taken, new: &Record) -> Result<bool, StoreError> {
@@ -269,46 +262,19 @@ impl Kind {
         Taken { entry, identity, stored }: Taken,
         place: Arc<Place>,
     ) -> Result<Option<watch::Receiver<()>>, StoreError> {
-        duty::check(&self.core.records).await?;
+        self.core.records.check_open().await?;
         let Some(admitted) = self.admit(place) else {
             return self.put_off(entry, Duration::ZERO).await.map(|()| None);
         };
-        match self.claim(&identity, stored, Purpose::Accept).await? {
+        match claim_task(&self.core, &self.policy, &identity, Over::Found(stored)).await? {
             Started::Under(guard) => {
                 Ok(Some(self.hand_to_thread(&identity, guard, admitted, Span::none())))
             }
             Started::Lost(found) => {
-                self.core.records.refile(entry, &identity.key.id, found.as_ref()).await?;
+                self.core.records.index().refile(entry, &identity.key.id, found.as_ref()).await?;
                 Ok(None)
             }
         }
-    }
-
-    /// Counts an attempt and starts its lease.
-    pub(crate) async fn claim(
-        &self,
-        identity: &Identity,
-        previous: Stored,
-        purpose: Purpose,
-    ) -> Result<Started, StoreError> {
-        let (core, policy, since) = (&self.core, &self.policy, Instant::now());
-        let mut claim =
-            Claim::new(core, (identity, &identity.key), policy, policy.holds(), Some(previous));
-        claim.purpose = purpose;
-        if let Race::Lost(found) = claim.write().await? {
-            return Ok(Started::Lost(found));
-        }
-        let is_in_doubt = claim.doubt() != Doubt::None;
-        let claims = ClaimedRecords {
-            since,
-            key: claim.into_record(),
-            business: None,
-            is_in_doubt,
-            are_filed: false,
-        };
-        let guard = LeaseGuard::start(core, policy, Some(identity), Some(claims));
-        guard.lease.note_here();
-        Ok(Started::Under(guard))
     }
 
     pub(crate) fn hand_to_thread(
@@ -323,8 +289,8 @@ impl Kind {
         let running = Running { kind: self.clone(), hash, ended };
         let claimed = Claimed { kind: self.clone(), guard, admitted, running, cause };
         let keeper = self.core.keeper.clone();
-        self.core.keeper.spawn_beside_tasks(async move {
-            if let Err(unbegun) = keeper.begin_task(claimed, Claimed::run).await {
+        self.core.keeper.runtime.spawn_beside_tasks(async move {
+            if let Err(unbegun) = keeper.runtime.begin_task(claimed, Claimed::run).await {
                 unbegun.give_back().await;
             }
         });
@@ -345,9 +311,9 @@ impl Claimed {
             lease.make_sure("start").await?;
             Driver::new(&kind.core, &kind.policy, &mut work).run(guard, Start::Run).await
         };
-        let attempt = admitted.place.clone().around(attempt.instrument(trace.0.clone()));
+        let attempt = admitted.place.clone().around(attempt.instrument(trace.span.clone()));
         if let Err(refusal) = attempt.await {
-            tracing::warn!(parent: &trace.0, ?refusal, "an attempt was cut short");
+            tracing::warn!(parent: &trace.span, ?refusal, "an attempt was cut short");
         }
         if work.result.is_none() && lease.is_parked() {
             kind.tell_of_parking(id);
@@ -386,9 +352,9 @@ impl Work for Attempted<'_> {
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
         if self.kind.policy.reserves_connection
-            && let Err(refusal) = transaction::reserve(&attempt.0).await
+            && let Err(refusal) = transaction::reserve(&attempt.lease).await
         {
-            attempt.0.note_error(&refusal.to_string());
+            attempt.lease.note_error(&refusal.to_string());
             return Ending::NeverRan;
         }
         let work = async { (self.kind.run)(attempt.clone(), self.input).await };
@@ -409,7 +375,7 @@ impl Work for Attempted<'_> {
         };
         // The error may quote the input, so only the record has it.
         tracing::warn!("an attempt at a task failed");
-        attempt.0.note_error(&error);
+        attempt.lease.note_error(&error);
         ending
     }
 

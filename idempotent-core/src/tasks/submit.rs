@@ -12,15 +12,18 @@ use tracing::Span;
 use super::{
     decide::{self, Sameness},
     kind::Kind,
-    run::{Admitted, Started},
+    run::Admitted,
 };
 use crate::{
     Refusal, RefusalCode,
+    engine::{
+        claim::Over,
+        driver::{Started, claim_task},
+    },
     record::{Record, TaskState},
     records::{
         MAX_RACES, Records,
-        index::{self, entry_for},
-        moving::duty,
+        entries::{About, entry_for},
     },
     request::Identity,
     store::{
@@ -54,11 +57,14 @@ impl Submission {
 impl Kind {
     /// It runs on the keeper's thread, so that no submit waits for a worker that is blocked.
     pub(super) async fn announce(&self) -> Result<(), StoreError> {
-        duty::check(&self.core.records).await?;
+        self.core.records.check_open().await?;
         let start = || {
             let (records, list) = (self.core.records.clone(), self.list);
             let (sender, answer) = oneshot::channel();
-            self.core.keeper.spawn(async move { _ = sender.send(announce(&records, list).await) });
+            self.core
+                .keeper
+                .runtime
+                .spawn(async move { _ = sender.send(announce(&records, list).await) });
             let answer = answer.map(|sent| sent.map_err(StoreError::unavailable).flatten());
             (answer.boxed().shared(), Instant::now())
         };
@@ -121,7 +127,7 @@ impl Kind {
         let insert = Action::Insert(&untried.record, untried.expires_in());
         let found = self.core.records.call(id, insert, task.purpose(), None).await?.found;
         if found.is_none() {
-            duty::check(&self.core.records).await?;
+            self.core.records.check_open().await?;
             self.enter(task, untried).await?;
         }
         Ok(found)
@@ -137,7 +143,7 @@ impl Kind {
             }
             _ => stored.due_in(),
         };
-        self.core.records.put(entry, due, Purpose::Accept).await?;
+        self.core.records.index().put(entry, due, Purpose::Accept).await?;
         if due <= 0 {
             self.room.note_due();
         }
@@ -151,7 +157,8 @@ impl Kind {
         task: &Submission,
         admitted: Admitted,
     ) -> Result<Option<Stored>, StoreError> {
-        let guard = match self.claim(&task.identity, task.untried.clone(), task.purpose()).await? {
+        let over = Over::NewTask { untried: task.untried.clone(), purpose: task.purpose() };
+        let guard = match claim_task(&self.core, &self.policy, &task.identity, over).await? {
             Started::Under(guard) => guard,
             Started::Lost(found) => return Ok(found),
         };
@@ -163,7 +170,7 @@ impl Kind {
 
 /// Lets every server find a name's list. It fails on a store that cannot keep tasks.
 async fn announce(records: &Records, list: List) -> Result<(), StoreError> {
-    records.put(index::kind(list, false), 0, Purpose::Accept).await?;
+    records.index().put(About::Kind(list).entry(), 0, Purpose::Accept).await?;
     if records.terms.allows_data_loss {
         return Ok(());
     }

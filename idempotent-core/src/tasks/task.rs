@@ -35,7 +35,7 @@ use crate::{
         Fit,
         results::{self, Unfit},
     },
-    records::{index::list_of, lookup::key_of},
+    records::{entries::list_of, lookup::key_of},
     request::{Request, fingerprint::Fingerprint, note::Note, value::Caller},
     store::RecordId,
     telemetry::if_wanted,
@@ -45,29 +45,30 @@ const DEFAULT_CONCURRENCY: usize = 64;
 const MAX_INPUT_BYTES: usize = 256 << 10;
 
 /// A declared task, through which work is submitted and awaited. `I` is its input and `O` its result.
+/// `R` is what its refusals become: `idempotent-actix` has one that is also a response.
 ///
 /// Once [`submit`](Self::submit) has returned, the task ends in a result or before a person, on any
 /// server that declares it.
-pub struct Task<I, O> {
+pub struct Task<I, O, R = Refusal> {
     pub(super) kind: Arc<Kind>,
     caller: Result<Caller, Refusal>,
     note: Option<Note>,
-    types: PhantomData<fn(I) -> O>,
+    types: PhantomData<fn(I) -> (O, R)>,
 }
 
 /// A task's options. Nothing is declared until [`start`](Self::start).
 #[must_use = "call `start`"]
-pub struct TaskBuilder<I, O> {
+pub struct TaskBuilder<I, O, R = Refusal> {
     host: Host,
     name: CompactString,
     pub(super) policy: Policy,
     concurrency: usize,
     fit: fn(&[u8]) -> Fit,
     run: Box<Run>,
-    types: PhantomData<fn(I) -> O>,
+    types: PhantomData<fn(I) -> (O, R)>,
 }
 
-impl<I, O> TaskBuilder<I, O> {
+impl<I, O, R> TaskBuilder<I, O, R> {
     pub(crate) fn new<E: fmt::Display>(
         host: Host,
         name: String,
@@ -154,7 +155,7 @@ impl<I, O> TaskBuilder<I, O> {
     /// # Panics
     /// If this name has been started on this engine or a clone of it, under the same prefix.
     #[track_caller]
-    pub fn start(self) -> Task<I, O> {
+    pub fn start(self) -> Task<I, O, R> {
         let Self { host, name, policy, concurrency, fit, run, types } = self;
         let prefix = host.core.records.prefix.clone();
         let is_first = host.roster.started.lock().insert((prefix, name.clone()));
@@ -183,7 +184,7 @@ impl<I, O> TaskBuilder<I, O> {
     }
 }
 
-impl<I, O> Task<I, O> {
+impl<I, O, R> Task<I, O, R> {
     /// The same task, with keys that belong to `caller`. Default: shared by all callers.
     #[must_use]
     pub fn caller(&self, caller: impl Serialize) -> Self {
@@ -198,10 +199,11 @@ impl<I, O> Task<I, O> {
     }
 }
 
-impl<I, O> Task<I, O>
+impl<I, O, R> Task<I, O, R>
 where
     I: Serialize + DeserializeOwned,
     O: Serialize + DeserializeOwned,
+    R: From<Refusal>,
 {
     /// Stores the task for `key`, and starts it here at once if it is next and there is room. The
     /// same key and input again make no second task. Under a
@@ -209,16 +211,17 @@ where
     /// input wins.
     ///
     /// # Errors
-    /// `request-mismatch` if any other key has another input. `request-too-large` for an input of
+    /// `request-mismatch` if any other key has another input, which a protected handler passes on as
+    /// `not-configured`. `request-too-large` for an input of
     /// over 256 KiB as JSON. `not-configured` if the store cannot keep tasks or may lose them, or the
     /// input would not come back from its JSON. After `store-unavailable` the task may still run:
     /// submit it again.
-    pub async fn submit(&self, key: impl Serialize, input: &I) -> Result<(), Refusal> {
+    pub async fn submit(&self, key: impl Serialize, input: &I) -> Result<(), R> {
         let parents = Parents::current();
         let mut task = self.submission(key, input, &parents)?;
         task.untried.record.parent = parents.outlasting(&self.kind.policy);
         let span = self.span_for(&task.identity.key.id);
-        self.kind.submit_patiently(&task).instrument(span).await
+        Ok(self.kind.submit_patiently(&task).instrument(span).await?)
     }
 
     /// The result for `key`, as soon as there is one. `None` if there is none after `limit`: the
@@ -228,12 +231,12 @@ where
     /// # Errors
     /// `response-unavailable` if the result was erased; `record-unreadable` if it is not an `O`;
     /// otherwise if the key is invalid, or the store still fails after `limit`.
-    pub async fn wait(&self, key: impl Serialize, limit: Duration) -> Result<Option<O>, Refusal> {
+    pub async fn wait(&self, key: impl Serialize, limit: Duration) -> Result<Option<O>, R> {
         let (prefix, name) = (&self.kind.core.records.prefix, self.kind.name.clone());
         let id = RecordId::new(prefix, name, self.caller.clone()?, key_of(key)?);
         let deadline = Instant::now() + limit.min(MAX_TIME);
-        let result = wait::for_result(&self.kind, &id, deadline).await?;
-        result.map(|result| results::read(result.body()?)).transpose()
+        let result = wait::for_result(&self.kind, &id, deadline).await.map_err(Refusal::from)?;
+        Ok(result.map(|result| results::read(result.body()?)).transpose()?)
     }
 
     /// It is inside the span of the request, and has the record that the task's own spans have.
@@ -269,20 +272,20 @@ where
     }
 }
 
-impl<I, O> Clone for Task<I, O> {
+impl<I, O, R> Clone for Task<I, O, R> {
     fn clone(&self) -> Self {
         let (caller, note) = (self.caller.clone(), self.note.clone());
         Self { kind: self.kind.clone(), caller, note, types: PhantomData }
     }
 }
 
-impl<I, O> fmt::Debug for Task<I, O> {
+impl<I, O, R> fmt::Debug for Task<I, O, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Task").field(&self.kind.name).finish()
     }
 }
 
-impl<I, O> fmt::Debug for TaskBuilder<I, O> {
+impl<I, O, R> fmt::Debug for TaskBuilder<I, O, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("TaskBuilder").field(&self.name).finish()
     }

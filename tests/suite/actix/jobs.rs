@@ -36,7 +36,7 @@ async fn a_job_is_on_the_services_store_and_prefix_and_need_not_be_send() {
     assert_eq!(wrong.code(), RefusalCode::RecordUnreadable);
     let engine = Engine::new(store).prefix("shop");
     let repeat = engine.run(Job::new("a", 1), async |_| anyhow::Ok(8_u8)).await;
-    assert!(matches!(repeat, Outcome::Replayed(7)));
+    assert!(matches!(repeat, idempotent_core::Outcome::Replayed(7)));
 }
 
 #[post("/batch")]

@@ -11,6 +11,7 @@ use std::{
 
 use futures::future::join_all;
 use idempotent_actix::{Idempotency, OnStoreError, OnUnknown};
+use idempotent_core::adapter::on_this_runtime;
 use idempotent_core::{
     Engine, Job, Lookup, Outcome, RefusalCode,
     store::{Record, Store, StoreError},
@@ -69,7 +70,7 @@ async fn a_draining_server_runs_nothing_unprotected() {
 #[tokio::test(start_paused = true)]
 async fn a_step_that_times_out_can_be_tried_again() {
     let store = Faulty::default();
-    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    let engine = on_this_runtime(Engine::new(store.clone()));
     let outcome = engine.run(Job::new("book", 1), async |attempt| {
         assert!(timeout(MOMENT, attempt.step("a", pending::<anyhow::Result<u8>>())).await.is_err());
         let a = attempt.step("a", async { anyhow::Ok(1) }).await?;
@@ -89,7 +90,7 @@ async fn a_step_that_times_out_can_be_tried_again() {
 #[tokio::test(start_paused = true)]
 async fn claims_that_time_out_are_taken_back_a_few_at_a_time_and_once_a_record() {
     let store = Faulty::default();
-    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    let engine = on_this_runtime(Engine::new(store.clone()));
     all_are("ran", &engine, 0..1).await;
     store.before_each_call(|_, _| pending());
     let keys = (0..700).map(|_| 0).chain(1..=300);
@@ -171,7 +172,7 @@ async fn a_denied_command_is_not_configured_and_its_save_is_still_retried() {
 #[tokio::test(start_paused = true)]
 async fn a_save_lands_though_a_takeover_is_undone_between_its_two_calls() {
     let store = Faulty::default();
-    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    let engine = on_this_runtime(Engine::new(store.clone()));
     let work = async |_| {
         let (inner, own) = (store.inner.clone(), Arc::new(parking_lot::Mutex::new(None)));
         store.take_calls();

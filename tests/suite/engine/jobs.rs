@@ -3,6 +3,7 @@
 use std::{cell::Cell, sync::Arc, time::Duration};
 
 use futures::future::join_all;
+use idempotent_core::adapter::on_this_runtime;
 use idempotent_core::{
     Advice, Disposition, Engine, Job, KeyState, Lookup, MemoryStore, OnUnknown, Outcome,
     RefusalCode, store::Store, testing::TestStore,
@@ -164,7 +165,7 @@ async fn run_unsaved(engine: &Engine, store: &TestStore, id: u32, calls: u32) {
 #[tokio::test(start_paused = true)]
 async fn a_failed_save_is_retried_for_as_long_as_its_record_would_be_kept() {
     let store = TestStore::new();
-    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    let engine = on_this_runtime(Engine::new(store.clone()));
     run_unsaved(&engine, &store, 1, 100_000).await;
     assert!(!engine.drain(Duration::from_secs(3599)).await);
     assert!(engine.drain(Duration::from_secs(3)).await);

@@ -15,6 +15,7 @@ use std::{
 use actix_web::{App, HttpResponse, http::header::Date, post, test, web};
 use futures::{TryStreamExt, future::join_all};
 use idempotent_actix::{Attempt, Idempotency, IdempotencyFilter, Recovery, idempotent};
+use idempotent_core::adapter::on_this_runtime;
 use idempotent_core::{
     Engine, Job, Lookup, MemoryStore, OnUnknown, Outcome,
     store::{Store, StoreError},
@@ -236,7 +237,7 @@ async fn work_past_its_limit_is_cancelled_before_its_outcome_is_unknown() {
         server.keyed(path, "k").await.is("409 outcome-unknown");
     }
     let job = Job::new("job", 1).max_run(Duration::from_millis(10));
-    let outcome: Outcome<(), ()> = idempotency.run(job, |_| pending()).await;
+    let outcome: Outcome<(), (), _> = idempotency.run(job, |_| pending()).await;
     assert_eq!(
         (summary(&outcome), outcome.advice()),
         ("timed-out", idempotent_core::Advice::RetryLater)
@@ -249,7 +250,7 @@ async fn a_lease_is_renewed_until_its_save_has_landed_and_no_longer() {
         [(0, "response-unavailable"), (500, "response-unavailable"), (5000, "replayed")]
     {
         let store = Faulty::default();
-        let engine = Engine::new(store.clone()).keep_on_this_runtime();
+        let engine = on_this_runtime(Engine::new(store.clone()));
         let run =
             async || engine.run(Job::new("mail", 1), async |_| Ok::<_, ()>("x".repeat(900))).await;
         store.take_results_up_to(most_bytes);
@@ -268,7 +269,7 @@ async fn a_lease_is_renewed_until_its_save_has_landed_and_no_longer() {
 #[tokio::test(start_paused = true)]
 async fn a_result_is_saved_over_the_trace_of_a_claim_that_was_taken_back() {
     let (store, id) = (Faulty::default(), Arc::new(OnceLock::new()));
-    let [engine, other] = [(); 2].map(|()| Engine::new(store.clone()).keep_on_this_runtime());
+    let [engine, other] = [(); 2].map(|()| on_this_runtime(Engine::new(store.clone())));
     other.ping().await.unwrap();
     let work = async |_| {
         let seen = id.clone();
@@ -289,7 +290,7 @@ async fn a_result_is_saved_over_the_trace_of_a_claim_that_was_taken_back() {
 #[tokio::test(start_paused = true)]
 async fn a_silent_shard_under_the_key_does_not_cost_the_business_key_its_lease() {
     let store = Faulty::default();
-    let engine = Engine::new(store.clone()).keep_on_this_runtime();
+    let engine = on_this_runtime(Engine::new(store.clone()));
     let job = |key| Job::new("job", key).business_key(7).lease(LEASE / 2).wait(LONG);
     store.before_each_call(async |call, id| {
         pause(if call == "replace" && id.key() == Some("first") { 60_000 } else { 0 }).await;

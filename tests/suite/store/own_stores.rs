@@ -1,14 +1,19 @@
-//! Stores of a service's own: one with only the required methods, and one that wraps another.
+//! Stores of a service's own: one with the four short methods, one with an index, and one that wraps another.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix_web::{Result, post};
 use futures::future::join_all;
 use idempotent_actix::{
-    Idempotency, RefusalCode, Transaction, idempotent,
+    Idempotency, MemoryStore, RefusalCode, Transaction, idempotent,
     store::{
-        Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError, Stored,
-        Transactions, async_trait,
+        Action, Call, Listed, Listing, RecordId, Reply, Store, StoreError, Transactions,
+        async_trait,
+        index::{DueIn, Entry, Indexed, Op, PAGE},
     },
     testing::check_store,
 };
@@ -21,40 +26,13 @@ use idempotent_tests::{
     redis::Redis,
     until,
 };
+use parking_lot::Mutex;
 
 #[derive(Clone)]
 struct Forwarding<S>(S);
 
 #[async_trait]
-#[deny(clippy::missing_trait_methods)]
 impl<S: Store> Store for Forwarding<S> {
-    async fn get(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.0.get(id).await
-    }
-
-    async fn insert(
-        &self,
-        id: &RecordId,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<Option<Stored>, StoreError> {
-        self.0.insert(id, record, keep).await
-    }
-
-    async fn replace(
-        &self,
-        id: &RecordId,
-        expected: Revision,
-        record: &Record,
-        keep: Duration,
-    ) -> Result<bool, StoreError> {
-        self.0.replace(id, expected, record, keep).await
-    }
-
-    async fn delete(&self, id: &RecordId, expected: Option<Revision>) -> Result<bool, StoreError> {
-        self.0.delete(id, expected).await
-    }
-
     async fn ping(&self) -> Result<(), StoreError> {
         self.0.ping().await
     }
@@ -70,6 +48,84 @@ impl<S: Store> Store for Forwarding<S> {
     fn transactions(&self) -> Option<&Transactions> {
         self.0.transactions()
     }
+}
+
+/// Its index is written from the public API alone.
+#[derive(Clone)]
+struct OwnIndex {
+    records: MemoryStore,
+    start: Instant,
+    times: Arc<Mutex<BTreeMap<Entry, DueIn>>>,
+}
+
+#[async_trait]
+impl Store for OwnIndex {
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        let Action::Index(op) = call.action() else { return self.records.call(call).await };
+        let (now, mut times) = (self.start.elapsed().as_millis() as DueIn, self.times.lock());
+        let due = |times: &BTreeMap<Entry, DueIn>, list| {
+            let all = times.iter().map(|(entry, at)| (*at, *entry));
+            let mut due = Vec::from_iter(all.filter(|(at, it)| it.list == list && *at <= now));
+            due.sort();
+            due
+        };
+        let mut found = Indexed::default();
+        match op {
+            Op::Put(entry, due_in) => _ = times.insert(*entry, now + due_in),
+            Op::Remove(entry) => _ = times.remove(entry),
+            Op::Count(list) => found.count = due(&times, *list).len() as u64,
+            Op::Read(from) => {
+                let own = times.range(from..).take_while(|(it, _)| it.list == from.list);
+                found.entries.extend(own.take(PAGE).map(|(entry, at)| (*entry, at - now)));
+            }
+            Op::Take(shares) => {
+                for share in shares {
+                    for (_, entry) in due(&times, share.list).into_iter().take(share.most) {
+                        times.insert(entry, now + share.put_off_by);
+                        found.entries.push((entry, 0));
+                    }
+                }
+            }
+        }
+        Ok(Reply::indexed(found))
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
+        self.records.list(listing)
+    }
+}
+
+#[tokio::test]
+async fn one_with_an_index_of_its_own_passes_the_contract_and_keeps_tasks() {
+    let new =
+        || OwnIndex { records: MemoryStore::new(), start: Instant::now(), times: Arc::default() };
+    check_store(new()).await;
+    let store = new();
+    let declare = |places| {
+        let double = async |_, n: u32| anyhow::Ok(2 * n);
+        Engine::new(store.clone()).task("double", double).concurrency(places).start()
+    };
+    declare(0).submit("a", &21).await.unwrap();
+    assert_eq!(declare(1).wait("a", Duration::from_secs(60)).await.unwrap(), Some(42));
+}
+
+#[tokio::test]
+async fn one_with_neither_call_nor_the_short_methods_is_told_so() {
+    struct Empty;
+
+    #[async_trait]
+    impl Store for Empty {
+        async fn ping(&self) -> Result<(), StoreError> {
+            Ok(())
+        }
+    }
+    let refusal = Engine::new(Empty).ping().await.unwrap_err();
+    assert_eq!(refusal.code(), RefusalCode::NotConfigured);
+    assert!(format!("{refusal:?}").contains("Empty` must implement `call` or `insert`"));
 }
 
 #[tokio::test]

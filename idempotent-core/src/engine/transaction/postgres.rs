@@ -12,12 +12,13 @@ use crate::{
         current,
         decide::{Ending, Fate, Trail},
         guard::LeaseGuard,
+        job::Job,
         lease::{Lease, Phase},
-        slot::{Holding, Slot, transactions},
+        slot::{Holding, Slot},
     },
     record::{Response, State},
-    records::{Records, moving, write::Write},
-    store::{Action, StoreError, Transactions, postgres::transaction::Open},
+    records::{Records, transactions},
+    store::{StoreError, Transactions, postgres::transaction::Open},
 };
 
 /// A PostgreSQL transaction that commits together with the attempt's result, or not at all.
@@ -25,7 +26,7 @@ use crate::{
 /// It commits if the work succeeds, and rolls back otherwise. Never commit it yourself, and let
 /// it go before the work returns. Steps may come before it begins, but not after.
 pub struct Transaction {
-    attempt: Attempt,
+    pub(crate) attempt: Attempt,
     open: Option<Box<Open>>,
 }
 
@@ -56,15 +57,18 @@ async fn begin(lease: &Lease, transactions: &Transactions) -> Result<Box<Open>, 
 
 /// Sets a connection aside, where failing to get one would hold the key.
 pub(crate) async fn reserve(lease: &Lease) -> Result<(), Refusal> {
-    let transactions = transactions(&lease.records)?;
+    let transactions = transactions::of(&lease.records)?;
     if lease.policy.holds() && lease.is_protected() {
         lease.transaction.swap(Holding::Reserved(begin(lease, transactions).await?));
     }
     Ok(())
 }
 
-pub(crate) fn check_store(records: &Records) -> Result<(), Refusal> {
-    transactions(records).map(drop)
+/// Returns a connection that was set aside and is not needed.
+pub(crate) fn release(lease: &Lease) {
+    if !lease.transaction.has_begun() {
+        lease.transaction.roll_back();
+    }
 }
 
 /// Whether the work's end is a commit. An error that is merely remembered may have left its writes
@@ -90,33 +94,30 @@ pub(crate) async fn commit(
         let fix = "a success that is not stored rolls its transaction back: do not overrule it";
         return Err(Refusal::not_configured(fix));
     }
-    // The commit is fenced in only one of two stores.
-    if records.moving().is_some() {
+    let reaches_every_copy = transactions::reach_every_copy(records);
+    if !reaches_every_copy {
         lease.make_sure("commit").await?;
     }
     // A COMMIT without a reply may have landed. The write that reports the failure gets the
     // same sequence number, so that only one of the two can stand.
-    let mut writes = lease.last_writes(result.map(State::Finished)).into_iter();
-    let (authority, sealed) = (writes.next(), &mut None);
-    let mut save = None;
-    if let Some(Write { id, expected, new: Some((record, keep)), .. }) = &authority {
-        let (write, purpose) = (Action::Replace(*expected, record, *keep), lease.last_purpose());
-        moving::note_if_ending(records, id, write, purpose).await?;
-        *sealed = records.seal(id, record)?;
-        save = Some((id, *expected, sealed.as_deref().unwrap_or(record), *keep));
-    }
-    let committed = records.timed("commit", open.commit(save)).await;
+    let mut writes = lease.last_writes(result.map(State::Finished));
+    let committed = transactions::commit(records, open, writes.first(), lease.last_purpose()).await;
     match committed.inspect_err(|error| lease.note_error(&error.to_string())) {
         Ok(true) => {
-            lease.transaction.poller.lock().take().inspect(|poller| poller.notify_one());
-            let mut authority = authority;
-            authority.take_if(|_| records.old.is_none()).inspect(|it| lease.refile(it));
-            guard.unsaved = Some(authority.into_iter().chain(writes).collect());
+            if let Some(poller) = lease.transaction.poller.lock().take() {
+                poller.notify_one();
+            }
+            if reaches_every_copy && !writes.is_empty() {
+                lease.refile(&writes.remove(0));
+            }
+            guard.unsaved = Some(writes);
             guard.save().await;
             Ok(())
         }
         Ok(false) => {
-            authority.inspect(|write| lease.note_loss(&write.id, "commit"));
+            if let Some(authority) = writes.first() {
+                lease.note_loss(&authority.id, "commit");
+            }
             Err(Refusal::new(RefusalCode::InProgress))
         }
         // The keeper marks it unknown, so that the client does not wait for a failing store.
@@ -137,19 +138,14 @@ impl Attempt {
     pub fn transaction(&self) -> Transaction {
         Transaction { attempt: self.clone(), open: None }
     }
+}
 
-    /// Sets a connection aside for the transaction, where failing to get one would hold the key.
-    #[doc(hidden)]
-    pub async fn reserve_connection(&self) -> Result<(), Refusal> {
-        reserve(&self.0).await
-    }
-
-    /// Returns a connection that was set aside and is not needed.
-    #[doc(hidden)]
-    pub fn release_connection(&self) {
-        if !self.0.transaction.has_begun() {
-            self.0.transaction.roll_back();
-        }
+impl Job {
+    /// Says that the work uses its transaction. If it also holds, it then starts only once it has
+    /// a connection, so that a busy pool leaves its key free.
+    pub fn with_transaction(mut self) -> Self {
+        self.policy.reserves_connection = true;
+        self
     }
 }
 
@@ -158,7 +154,9 @@ struct Beginning<'a>(Option<&'a Slot>);
 
 impl Drop for Beginning<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|slot| slot.roll_back());
+        if let Some(slot) = self.0 {
+            slot.roll_back();
+        }
     }
 }
 
@@ -170,7 +168,9 @@ impl Transaction {
     /// a [`PostgresStore`](crate::PostgresStore), a step is under way, or the attempt has another
     /// open handle.
     pub async fn connection(&mut self) -> Result<&mut PgConnection, Refusal> {
-        Ok(self.open().await?.connection()?)
+        let lease = self.attempt.lease.clone();
+        let connection = async { Ok(self.open().await?.connection()?) };
+        connection.await.map_err(|refusal| lease.interrupt(refusal))
     }
 
     async fn open(&mut self) -> Result<&mut Open, Refusal> {
@@ -187,24 +187,15 @@ impl Transaction {
         records: &Records,
         poller: &Arc<Notify>,
     ) -> Result<&mut Open, Refusal> {
-        let lease = &self.attempt.0;
-        if !std::ptr::eq(transactions(records)?, transactions(&lease.records)?) {
-            return Err(Refusal::not_configured(
-                "`submit_in` needs a transaction on the task's own store",
-            ));
-        }
-        if records.store.transactions().is_none() {
-            return Err(Refusal::not_configured(
-                "`submit_in` would leave its task in the old store: use `submit`",
-            ));
-        }
+        let lease = &self.attempt.lease;
+        transactions::check_takes_tasks(records, &lease.records)?;
         *lease.transaction.poller.lock() = Some(poller.clone());
         self.open().await
     }
 
     async fn borrow(&self) -> Result<Box<Open>, Refusal> {
-        let lease = &*self.attempt.0;
-        let transactions = transactions(&lease.records)?;
+        let lease = &*self.attempt.lease;
+        let transactions = transactions::of(&lease.records)?;
         // `on_store_error = "run"` must not let writes commit without their record.
         if lease.identity.is_some() && !lease.is_protected() {
             return Err(Refusal::new(RefusalCode::StoreUnavailable));
@@ -235,10 +226,16 @@ impl Transaction {
     }
 }
 
+impl AsMut<Self> for Transaction {
+    fn as_mut(&mut self) -> &mut Self {
+        self
+    }
+}
+
 impl Drop for Transaction {
     fn drop(&mut self) {
         // Once the attempt has ended, this rolls it back.
-        let lease = &self.attempt.0;
+        let lease = &self.attempt.lease;
         if let Some(open) = self.open.take().filter(|_| lease.transaction.has_begun()) {
             lease.transaction.swap(Holding::Returned(open));
         }

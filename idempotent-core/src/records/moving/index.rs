@@ -4,8 +4,7 @@ use futures::future::join;
 
 use super::Moving;
 use crate::{
-    records::Extras,
-    records::index::SWEEP,
+    records::{Extras, entries::SWEEP},
     store::{
         Action, Purpose, RecordId, Reply, StoreError,
         index::{Indexed, Op, PAGE},

@@ -166,7 +166,9 @@ impl Queues {
             match rows.await {
                 Ok(rows) => hand_out(rows.into_iter().map(Arc::new).collect(), group),
                 Err(failure) => {
-                    group.into_iter().for_each(|it| _ = it.reply.send(Err(failure.clone())))
+                    for waiting in group {
+                        _ = waiting.reply.send(Err(failure.clone()));
+                    }
                 }
             }
         }

@@ -1,14 +1,11 @@
 //! Stores that panic, and stores that lose entries of the index.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use idempotent_actix::{
     Attempt, Idempotency, Lookup, MemoryStore, RefusalCode,
-    store::{
-        Call, Listed, Listing, Record, RecordId, Reply, Revision, Store, StoreError, Stored,
-        async_trait,
-    },
+    store::{Call, Listed, Listing, Reply, Store, StoreError, Stored, async_trait},
 };
 use idempotent_tests::{shards::Twemproxy, until};
 use parking_lot::Mutex;

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use idempotent_actix::{Idempotency, MemoryStore};
-use idempotent_core::{__private::Desk, Engine};
+use idempotent_core::{Engine, adapter::Desk};
 use idempotent_tests::{app::Probe, pause, postgres::Postgres, proxy::Proxy, until};
 use parking_lot::Mutex;
 
@@ -53,10 +53,10 @@ async fn counts_only_the_one_that_waits(engine: Engine) {
     gate.reaches(2).await;
     for second in 1..=7 {
         pause(1000).await;
-        assert_eq!(Desk(&engine).tasks_due().await.unwrap(), 1, "after {second} s");
+        assert_eq!(Desk::of(&engine).tasks_due().await.unwrap(), 1, "after {second} s");
     }
     gate.open_gate();
-    until("none is due", async || Desk(&engine).tasks_due().await.unwrap() == 0).await;
+    until("none is due", async || Desk::of(&engine).tasks_due().await.unwrap() == 0).await;
 }
 
 #[tokio::test]

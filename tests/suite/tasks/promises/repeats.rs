@@ -70,7 +70,7 @@ async fn own_error(task: Echo) -> Result<HttpResponse, ShopError> {
 async fn nested_job(idempotency: web::Data<Idempotency>) -> Result<HttpResponse> {
     let job = Job::new("mail", "taken").fingerprint(new_key());
     match idempotency.run(job, async |_| anyhow::Ok(())).await {
-        Outcome::Refused(refusal) => Err(Refusal::from(refusal).into()),
+        Outcome::Refused(refusal) => Err(refusal.into()),
         _ => Ok(HttpResponse::Accepted().finish()),
     }
 }

@@ -1,19 +1,13 @@
-//! The library's own threads: the keeper's, which no handler can block, and those that run tasks.
+//! The threads that run tasks.
 
 use std::{
-    collections::VecDeque,
-    future::pending,
-    io,
-    pin::pin,
-    sync::{Arc, OnceLock},
-    thread::available_parallelism,
-    time::Duration,
+    collections::VecDeque, io, pin::pin, sync::Arc, thread::available_parallelism, time::Duration,
 };
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
 use tokio::{
-    runtime::{Builder, Handle, Runtime},
+    runtime::{Builder, Runtime},
     sync::{Notify, oneshot},
     task::{LocalSet, spawn_local},
     time::{Instant, timeout},
@@ -22,45 +16,11 @@ use tokio::{
 /// Work that no thread has begun by then goes back to whoever offered it.
 const BEGIN_WITHIN: Duration = Duration::from_secs(1);
 
-/// The system would not start a thread.
-pub(crate) struct NoThread(pub io::Error);
-
-/// Starts the keeper's on first use. It sleeps while it has nothing to do.
-pub(crate) fn keeper() -> Result<&'static Handle, NoThread> {
-    static RUNTIME: OnceLock<Handle> = OnceLock::new();
-    started(&RUNTIME, || {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
-        let (handle, thread) = (runtime.handle().clone(), std::thread::Builder::new());
-        thread.name("idempotent-keeper".into()).spawn(move || runtime.block_on(pending::<()>()))?;
-        Ok(handle)
-    })
-}
-
-/// They start with the first task.
-pub(crate) fn for_tasks() -> Result<&'static TaskThreads, NoThread> {
-    static THREADS: OnceLock<TaskThreads> = OnceLock::new();
-    started(&THREADS, TaskThreads::start)
-}
-
-/// A start that fails is tried again by the next caller.
-fn started<T>(cell: &OnceLock<T>, start: impl FnOnce() -> io::Result<T>) -> Result<&T, NoThread> {
-    static STARTING: Mutex<()> = Mutex::new(());
-    if let Some(value) = cell.get() {
-        return Ok(value);
-    }
-    let _alone = STARTING.lock();
-    if let Some(value) = cell.get() {
-        return Ok(value);
-    }
-    let value = start().map_err(NoThread)?;
-    Ok(cell.get_or_init(|| value))
-}
-
 /// One thread for each core, to poll the futures of tasks.
 ///
 /// Their sockets and timers belong to `io`, which has other threads. So a connection that a task
 /// has opened, and left in a shared pool, serves others while that task's thread is blocked.
-pub(crate) struct TaskThreads {
+pub(super) struct TaskThreads {
     pub io: Runtime,
     offers: Arc<Offers>,
 }
@@ -74,7 +34,7 @@ struct Offers {
 type Offer = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
 impl TaskThreads {
-    fn start() -> io::Result<Self> {
+    pub fn start() -> io::Result<Self> {
         let cores = available_parallelism().map_or(1, usize::from);
         let mut io = Builder::new_multi_thread();
         let io = io.worker_threads(cores).thread_name("idempotent-io").enable_all().build()?;

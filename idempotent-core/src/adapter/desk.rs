@@ -1,4 +1,4 @@
-//! What the dashboard needs beyond the public calls. It may change in any release.
+//! What the dashboard needs beyond the public calls.
 
 use std::{collections::BTreeSet, future::ready, sync::Arc};
 
@@ -20,6 +20,7 @@ use crate::{
     },
     api::Engine,
     policy::MAX_TIME,
+    record::{Response, Revision},
     records::{lookup::Lookup, own},
     store::{Action, Purpose, index::Entry},
 };
@@ -44,19 +45,51 @@ impl Directory {
 
 /// An engine, as the dashboard uses it.
 #[derive(Clone, Copy)]
-pub struct Desk<'a>(pub &'a Engine);
+pub struct Desk<'a> {
+    engine: &'a Engine,
+    admin: &'a Admin,
+}
 
 impl<'a> Desk<'a> {
+    /// That of this engine.
+    pub fn of(engine: &'a Engine) -> Self {
+        Self { engine, admin: &engine.admin }
+    }
+
     /// All work that holds, whether it is running or held, and the tasks that need a person.
     pub fn watched(self) -> impl Stream<Item = Result<Unfinished, Refusal>> + 'a {
-        listings::watched(&self.0.admin).err_into()
+        listings::watched(self.admin).err_into()
     }
 
     /// The engine, for a job of the dashboard's own that may run on a store that evicts.
     pub fn allowing_eviction(self) -> Engine {
-        let mut engine = self.0.clone();
+        let mut engine = self.engine.clone();
         Arc::make_mut(&mut engine.core.records).terms.allows_eviction = true;
         engine
+    }
+
+    /// Names an entry's record in the state that it was listed in. It is hex digits and an `@`.
+    pub fn mark(entry: &Unfinished) -> String {
+        let Revision { token, sequence } = entry.revision;
+        format!("{token:016x}{sequence:08x}@{:032x}", u128::from_be_bytes(entry.id.hash()))
+    }
+
+    /// The lookup of the entry that gave this [`mark`](Self::mark).
+    pub fn from_mark(mark: &str) -> Option<Lookup> {
+        let (revision, hash) = mark.split_once('@')?;
+        let (token, sequence) = revision.split_at_checked(16)?;
+        if (sequence.len(), hash.len()) != (8, 32) {
+            return None;
+        }
+        let token = u64::from_str_radix(token, 16).ok()?;
+        let sequence = u32::from_str_radix(sequence, 16).ok()?;
+        let hash = u128::from_str_radix(hash, 16).ok()?.to_be_bytes();
+        Some(Lookup::as_listed(hash, Revision { token, sequence }))
+    }
+
+    /// As `Engine::resolve`, with a whole response.
+    pub async fn resolve(self, lookup: &Lookup, response: Response) -> Result<bool, Refusal> {
+        Ok(self.admin.settle(lookup, Settlement::Resolve(response)).await?.is_some())
     }
 
     /// `lookup`, for only the outcome that `shown` is for.
@@ -67,7 +100,7 @@ impl<'a> Desk<'a> {
 
     /// How many tasks could start now.
     pub async fn tasks_due(self) -> Result<u64, Refusal> {
-        Ok(listings::tasks_due(&self.0.admin).await?)
+        Ok(listings::tasks_due(self.admin).await?)
     }
 
     /// The tasks that wait or run, from a place on. Each comes with its own place.
@@ -77,13 +110,11 @@ impl<'a> Desk<'a> {
         most: usize,
     ) -> Result<Vec<(String, Unfinished)>, Refusal> {
         let (records, from) =
-            (&*self.0.admin.records, Entry::from_hex(from).unwrap_or(Entry::first_of(0)));
-        let kinds = listings::kinds(&self.0.admin)
-            .await?
-            .into_iter()
-            .filter(|(list, _)| *list >= from.list);
+            (&*self.admin.records, Entry::from_hex(from).unwrap_or(Entry::first_of(0)));
+        let kinds =
+            listings::kinds(self.admin).await?.into_iter().filter(|(list, _)| *list >= from.list);
         let starts = Vec::from_iter(kinds.map(|(list, _)| from.max(Entry::first_of(list))));
-        let entries = stream::iter(starts).flat_map(|from| records.entries(from));
+        let entries = stream::iter(starts).flat_map(|from| records.index().entries(from));
         let tasks = read_each(entries, |(entry, _)| async move {
             Ok(look_at(records, entry).await?.map(|task| (entry.to_hex(), task)))
         });
@@ -96,49 +127,49 @@ impl<'a> Desk<'a> {
         lookup: &Lookup,
         settlement: Settlement,
     ) -> Result<Option<String>, Refusal> {
-        let actor = Arc::new(Actor { repeats: true, ..Actor::clone(&self.0.admin.actor) });
-        let settled = Admin { actor, ..self.0.admin.clone() }.settle(lookup, settlement).await?;
+        let actor = Arc::new(Actor { repeats: true, ..Actor::clone(&self.admin.actor) });
+        let settled = Admin { actor, ..self.admin.clone() }.settle(lookup, settlement).await?;
         Ok(settled.map(|key| key.to_string()))
     }
 
     /// The event that [`settle`](Self::settle) gave this key for.
     pub async fn event(self, key: &str) -> Result<Option<Event>, Refusal> {
         let Ok(key) = Uuid::try_parse(key) else { return Ok(None) };
-        Ok(history::event(&self.0.admin.records, &own::id(&self.0.admin.records, key)?).await?)
+        Ok(history::event(&self.admin.records, &own::id(&self.admin.records, key)?).await?)
     }
 
     /// All events, the newest first, from this Unix time in microseconds back.
     pub fn history(self, until: Option<u64>) -> impl Stream<Item = Result<Event, Refusal>> + 'a {
-        history::until(&self.0.admin.records, until.unwrap_or(u64::MAX)).err_into()
+        history::until(&self.admin.records, until.unwrap_or(u64::MAX)).err_into()
     }
 
     /// One record's events, the newest first.
     pub async fn history_of(self, lookup: &Lookup) -> Result<Vec<Event>, Refusal> {
-        let hash = lookup.id(&self.0.admin.records.prefix)?.hash();
-        let mut events: Vec<_> = history::of(&self.0.admin.records, hash).try_collect().await?;
+        let hash = lookup.id(&self.admin.records.prefix)?.hash();
+        let mut events: Vec<_> = history::of(&self.admin.records, hash).try_collect().await?;
         events.sort_by_key(|event| std::cmp::Reverse(event.at));
         Ok(events)
     }
 
     /// The name of the record that a lookup is for.
     pub fn name_of(self, lookup: &Lookup) -> Result<String, Refusal> {
-        Ok(lookup.id(&self.0.admin.records.prefix)?.name())
+        Ok(lookup.id(&self.admin.records.prefix)?.name())
     }
 
     /// Whether a result for this operation is checked against its type.
     pub fn checks_results_of(self, operation: &str) -> bool {
-        self.0.admin.readers.knows(operation)
+        self.admin.readers.knows(operation)
     }
 
     /// What erasing each of these callers would do, from one walk.
     pub async fn preview(self, callers: &[Value]) -> Result<Walked, Refusal> {
         let callers = callers.iter().map(erasure::caller_of).collect::<Result<_, _>>()?;
-        Ok(erasure::walk(&self.0.admin, callers, false).await)
+        Ok(erasure::walk(self.admin, callers, false).await)
     }
 
     /// The directory, once it has these operations too.
     pub async fn directory(self, operations: &BTreeSet<String>) -> Result<Directory, Refusal> {
-        let records = &self.0.admin.records;
+        let records = &self.admin.records;
         let id = own::id(records, own::key(records, &[b"directory"]))?;
         let add = |old: Option<&Directory>| {
             let secret = || {
