@@ -128,6 +128,14 @@ impl Job {
         self
     }
 
+    /// Says that the work uses its transaction. If it also holds, it then starts only once it has
+    /// a connection, so that a busy pool leaves its key free.
+    #[cfg(feature = "postgres")]
+    pub fn with_transaction(mut self) -> Self {
+        self.policy.reserves_connection = true;
+        self
+    }
+
     /// The operation that it was made with.
     pub fn operation(&self) -> &str {
         &self.operation

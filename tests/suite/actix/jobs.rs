@@ -152,7 +152,7 @@ where
     let (engine, mut last) = (Engine::new(MemoryStore::new()), [""; 2]);
     for _ in 0..2 {
         let job = engine.run(Job::new("job", 1), async |_| anyhow::Ok(value.clone())).await;
-        if let Outcome::Replayed(again) = &job {
+        if let idempotent_core::Outcome::Replayed(again) = &job {
             assert_eq!(*again, value);
         }
         let step = engine.run(Job::new("step", 1), async |attempt| {

@@ -12,7 +12,6 @@ use crate::{
         current,
         decide::{Ending, Fate, Trail},
         guard::LeaseGuard,
-        job::Job,
         lease::{Lease, Phase},
         slot::{Holding, Slot},
     },
@@ -137,15 +136,6 @@ impl Attempt {
     /// on first use.
     pub fn transaction(&self) -> Transaction {
         Transaction { attempt: self.clone(), open: None }
-    }
-}
-
-impl Job {
-    /// Says that the work uses its transaction. If it also holds, it then starts only once it has
-    /// a connection, so that a busy pool leaves its key free.
-    pub fn with_transaction(mut self) -> Self {
-        self.policy.reserves_connection = true;
-        self
     }
 }
 

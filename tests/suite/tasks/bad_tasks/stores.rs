@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 use idempotent_actix::{
     Attempt, Idempotency, Lookup, MemoryStore, RefusalCode,
-    store::{Call, Listed, Listing, Reply, Store, StoreError, Stored, async_trait},
+    store::{Call, Listed, Listing, Reply, Store, StoreError, async_trait},
 };
 use idempotent_tests::{shards::Twemproxy, until};
 use parking_lot::Mutex;

@@ -146,7 +146,7 @@ async fn the_first_input_wins_in_a_job() {
     };
     assert_eq!(summary(&run().await), "failed");
     let retry = run().await;
-    assert!(matches!(retry, Outcome::Ran(Some(1))), "{retry:?}");
+    assert!(matches!(retry, idempotent_core::Outcome::Ran(Some(1))), "{retry:?}");
 }
 
 #[tokio::test]
