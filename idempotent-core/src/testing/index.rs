@@ -12,13 +12,17 @@ const MINUTE: DueIn = 60_000;
 
 pub(super) async fn check(store: &impl Store) {
     let (id, list) = (RecordId::from_hash("contract", [0; 16]), Uuid::new_v4().as_u64_pair().0);
-    let try_op = async |op| {
-        store.call(Call::new(&id, Action::Index(&op))).await.expect("a call to the index").indexed
-    };
-    if try_op(Op::Count(list)).await.is_none() {
-        return;
+    let try_op =
+        async |op| store.call(Call::new(&id, Action::Index(&op))).await.map(|it| it.indexed);
+    match try_op(Op::Count(list)).await {
+        Ok(None) => return,
+        // A user who has no right to the index is served as if there were none.
+        Err(error) if error.is_out_of_reach() => return,
+        _ => {}
     }
-    let ask = async |op| -> Indexed { *try_op(op).await.expect("an index that stays") };
+    let ask = async |op| -> Indexed {
+        *try_op(op).await.expect("a call to the index").expect("an index that stays")
+    };
     let entry = |ticket| Entry { list, ticket, hash: [0xF0; 16] };
     let tickets = |found: Indexed| Vec::from_iter(found.entries.iter().map(|it| it.0.ticket));
     let take = |most| ask(Op::Take(vec![Share { list, most, put_off_by: MINUTE }]));
