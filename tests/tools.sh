@@ -44,6 +44,11 @@ need_twemproxy() {
     has nutcracker || from_debian nutcracker
 }
 
+need_mariadb() {
+    PATH=$PATH:/usr/sbin
+    has mariadbd || from_debian mariadb-server
+}
+
 # It gives one process a hosts file of its own.
 need_nss_wrapper() {
     compgen -G '/usr/lib/*/libnss_wrapper.so' >/dev/null || from_debian libnss-wrapper

@@ -7,7 +7,7 @@ use std::{
 };
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload};
-use idempotent_core::Disposition;
+use idempotent_core::{Database, Disposition, SqlPool};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{context::Context, http::refusal::Refusal, idempotency::Idempotency};
@@ -35,24 +35,34 @@ pub struct Attempt {
     pub(crate) context: Rc<Context>,
 }
 
-/// Keeps a step's own error apart from a refusal.
-enum StepError<E> {
-    Work(E),
-    Refused(Refusal),
+/// An error type that a step's work may have: any that a [`Refusal`] converts into.
+#[diagnostic::on_unimplemented(
+    message = "a step's error must be able to hold a `Refusal`, and `{Self}` cannot: convert it inside \
+               the step, as with `.map_err(ErrorInternalServerError)` or into `anyhow::Error`",
+    label = "this step fails with `{Self}`",
+    note = "an error type of your own needs `impl From<idempotent_actix::Refusal>`"
+)]
+pub trait StepError: Sized {
+    /// The same as `From`.
+    fn from_refusal(refusal: Refusal) -> Self;
 }
 
-impl<E: From<Refusal>> StepError<E> {
-    fn into_own(self) -> E {
-        match self {
-            Self::Work(error) => error,
-            Self::Refused(refusal) => refusal.into(),
-        }
+#[diagnostic::do_not_recommend]
+impl<E: From<Refusal>> StepError for E {
+    fn from_refusal(refusal: Refusal) -> Self {
+        refusal.into()
     }
 }
 
-impl<E> From<idempotent_core::Refusal> for StepError<E> {
+/// Keeps a step's own error apart from a refusal.
+enum Failure<E> {
+    Work(E),
+    Refused(idempotent_core::Refusal),
+}
+
+impl<E> From<idempotent_core::Refusal> for Failure<E> {
     fn from(refusal: idempotent_core::Refusal) -> Self {
-        Self::Refused(refusal.into())
+        Self::Refused(refusal)
     }
 }
 
@@ -120,10 +130,10 @@ impl Attempt {
     ) -> Result<T, E>
     where
         T: Serialize + DeserializeOwned,
-        E: From<Refusal>,
+        E: StepError,
     {
-        let work = async { work.await.map_err(StepError::Work) };
-        self.begun().step(name, work).await.map_err(StepError::into_own)
+        let work = async { work.await.map_err(Failure::Work) };
+        self.begun().step(name, work).await.map_err(|failure| self.error_of(failure))
     }
 
     /// As [`step`](Self::step), for one whose failure changes nothing in what the work does next,
@@ -138,10 +148,55 @@ impl Attempt {
     ) -> Result<T, E>
     where
         T: Serialize + DeserializeOwned,
-        E: From<Refusal>,
+        E: StepError,
     {
-        let work = async { work.await.map_err(StepError::Work) };
-        self.begun().independent_step(name, work).await.map_err(StepError::into_own)
+        let work = async { work.await.map_err(Failure::Work) };
+        self.begun().independent_step(name, work).await.map_err(|failure| self.error_of(failure))
+    }
+
+    /// A [`step`](Self::step) whose writes commit once in the service's own database, whatever the
+    /// store: through crashes, a server that freezes, and a Redis that is flushed.
+    ///
+    /// `work` gets a transaction from the database's pool. An `Ok` commits, together with a *receipt*
+    /// that holds the result. An `Err` rolls back. If an earlier attempt has committed, this gives
+    /// its result, and whatever `work` did is rolled back. So `work` should do nothing but use its
+    /// transaction, and must return the errors of its statements.
+    ///
+    /// ```
+    /// # use actix_web::{Result, web};
+    /// # use idempotent_actix::{Attempt, Database, SqlPool};
+    /// # async fn insert<T>(_: &mut T) -> Result<i64> { Ok(1) }
+    /// # async fn place<P: SqlPool>(attempt: Attempt, database: web::Data<Database<P>>) -> Result<()> {
+    /// let id = attempt.step_in(&database, "insert", async |open| insert(open).await).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As `step`. `store-unavailable` if the database fails, and `not-configured` if it lacks the table.
+    /// While nobody knows whether this step has committed, every further step is refused too.
+    pub async fn step_in<P: SqlPool, T, E>(
+        &self,
+        database: &Database<P>,
+        name: &str,
+        work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: StepError,
+    {
+        let work = async |open: &mut P::Transaction| work(open).await.map_err(Failure::Work);
+        self.begun().step_in(database, name, work).await.map_err(|failure| self.error_of(failure))
+    }
+
+    fn error_of<E: StepError>(&self, failure: Failure<E>) -> E {
+        match failure {
+            Failure::Work(error) => error,
+            // A handler's step is refused for the client's own key, and never for one that the service chose.
+            Failure::Refused(refusal) if self.context.is_request.get() => {
+                E::from_refusal(Refusal::of_request(refusal))
+            }
+            Failure::Refused(refusal) => E::from_refusal(refusal.into()),
+        }
     }
 }
 

@@ -96,7 +96,7 @@ where
     let span = trace.span.clone();
     let protected = move |context: Rc<Context>| async move {
         let (request, context, options) = (&request, &*context, handler.options);
-        let prepared = match Prepared::new(request, options, ask_then_body.is_some()) {
+        let prepared = match Prepared::new(request, options, &mut route, ask_then_body.is_some()) {
             Ok(prepared) => prepared,
             Err(stop) => return respond(stop, request, &trace),
         };

@@ -52,12 +52,17 @@ impl Rule {
         Self::Exactly(names.collect::<Option<_>>().unwrap_or_default())
     }
 
-    pub fn of(&self, request: &HttpRequest, key: KeyFacts<'_>) -> Result<Fingerprint, Refusal> {
+    pub fn check(&self) -> Result<(), Refusal> {
         if matches!(self, Self::Exactly(names) if names.is_empty()) {
             return Err(refuse::not_configured(
                 "give `credentials` the names of one or more headers",
             ));
         }
+        Ok(())
+    }
+
+    pub fn of(&self, request: &HttpRequest, key: KeyFacts<'_>) -> Result<Fingerprint, Refusal> {
+        self.check()?;
         let parts = self.parts(request, key);
         Ok(Fingerprint::of_headers(parts.iter().map(|(name, value)| (*name, &**value))))
     }
@@ -70,18 +75,19 @@ impl Rule {
     pub fn warn_of_mismatch(&self, request: &HttpRequest, key: KeyFacts<'_>) {
         let mut names = Vec::from_iter(self.parts(request, key).iter().map(|it| it.0));
         names.dedup();
-        let fix = match self {
+        let why = match self {
             Self::ByName if key.is_guessable => {
-                "declare `credentials` or `caller`. Nearly every header was compared, because the \
-                 key holds no random GUID or the request has a business key"
+                ". Nearly every header was compared, because the key holds no random GUID or the \
+                 request has a business key"
             }
-            Self::ByName => "declare `credentials` or `caller`",
-            Self::Exactly(_) => "take it out of `credentials`, or declare `caller`",
+            Self::ByName => "",
+            Self::Exactly(_) => ", or take that header out of the service's list",
         };
         tracing::warn!(
             compared = names.join(", "),
             "a key came back from another caller, or with other credentials; if a header changes \
-             between honest retries, {fix}"
+             between honest retries, declare `credentials`, as in `credentials = user.id`, which is \
+             safe to add to a live route{why}"
         );
     }
 

@@ -94,6 +94,7 @@ impl<F: Future + 'static> Drop for Detachable<F> {
             && !std::thread::panicking()
             && tokio::runtime::Handle::try_current().is_ok()
         {
+            self.context.is_detached.set(true);
             let rest = Self {
                 future: self.future.take(),
                 context: self.context.clone(),

@@ -9,7 +9,7 @@ use std::{
 };
 
 use actix_web::{
-    Error, FromRequest, Handler, HttpRequest,
+    Error, FromRequest, Handler, HttpRequest, HttpResponse,
     body::MessageBody,
     dev::{Service, ServiceRequest, ServiceResponse, Transform},
 };
@@ -98,6 +98,21 @@ impl IdempotencyFilter {
     /// Says whose key it is, as [`Idempotency::caller`](crate::Idempotency::caller) does.
     pub fn caller<T: Serialize>(self, caller: impl Fn(&HttpRequest) -> T + 'static) -> Self {
         self.fill(move |route, request| route.caller(&caller(request)))
+    }
+
+    /// Says who is calling, as [`Idempotency::credentials_from`](crate::Idempotency::credentials_from) does.
+    pub fn credentials<T: Serialize>(self, value: impl Fn(&HttpRequest) -> T + 'static) -> Self {
+        self.fill(move |route, request| route.credentials(&value(request)))
+    }
+
+    /// Calls `hook` before each 2xx or 3xx is sent, the first and every replay, and never for a refusal.
+    /// It is the place for a flash message or a change to the session.
+    pub fn on_success(self, hook: impl Fn(&HttpRequest, &HttpResponse) + 'static) -> Self {
+        let hook = Rc::new(hook);
+        self.fill(move |route, _| {
+            let hook = hook.clone();
+            route.on_success(move |request, response| hook(request, response))
+        })
     }
 
     /// Compares this value in place of the query and the body. The path's parameters still count.

@@ -2,10 +2,10 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
+use actix_web::{HttpRequest, HttpResponse, ResponseError, http::StatusCode, web};
 use idempotent_core::adapter::refuse;
 use idempotent_core::{
-    AddressError, Engine, MemoryStore, RedisStore,
+    AddressError, Engine, MemoryStore,
     adapter::{Trace, request::Caller},
     store::Store,
 };
@@ -13,9 +13,14 @@ use serde::Serialize;
 
 #[cfg(feature = "dashboard")]
 use crate::seen::Seen;
-use crate::{credentials::Rule, http::refusal::Refusal, options::Options};
+use crate::{
+    credentials::Rule,
+    http::{keys, page, refusal::Refusal},
+    options::Options,
+};
 
 type CallerOf = dyn Fn(&HttpRequest) -> Result<Caller, idempotent_core::Refusal> + Send + Sync;
+type Judge = dyn Fn(&HttpResponse) -> StatusCode + Send + Sync;
 type Render = dyn Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync;
 
 /// A service's store, and the defaults that its routes override.
@@ -37,6 +42,8 @@ pub(crate) struct Settings {
     pub engine: Engine,
     pub options: Options,
     pub caller: Option<Arc<CallerOf>>,
+    pub credentials_from: Option<Arc<CallerOf>>,
+    judge: Option<Arc<Judge>>,
     render: Option<Arc<Render>>,
     pub credentials: Rule,
     /// Those of [`guarding_keys`](Self::guarding_keys) that the value given to `moving_from` had.
@@ -52,12 +59,29 @@ impl Settings {
         let Options { ttl, business_ttl, on_unknown, remember, .. } = &self.options;
         let settings = [
             ("caller", self.caller.is_some()),
+            ("credentials_from", self.credentials_from.is_some()),
+            ("judge_by", self.judge.is_some()),
             ("ttl", ttl.is_some()),
             ("business_ttl", business_ttl.is_some()),
             ("on_unknown", on_unknown.is_some()),
             ("remember", remember.is_some()),
         ];
         settings.into_iter().filter_map(|(name, is_set)| is_set.then_some(name))
+    }
+
+    /// The status by which a handler's response is taken.
+    pub fn status_of(&self, response: &HttpResponse) -> StatusCode {
+        match &self.judge {
+            Some(judge) if !response.status().is_informational() => judge(response),
+            _ => response.status(),
+        }
+    }
+
+    /// Fails for a default that no request could pass.
+    fn check_defaults(&self) -> Result<(), idempotent_core::Refusal> {
+        self.options.policy(&Options::UNSET, false).validate()?;
+        keys::header_named(self.options.header.as_deref())?;
+        self.credentials.check()
     }
 
     pub fn check_move(&self) -> Result<(), idempotent_core::Refusal> {
@@ -80,6 +104,8 @@ impl Idempotency {
             engine,
             options: Options::UNSET,
             caller: None,
+            credentials_from: None,
+            judge: None,
             render: None,
             set_on_the_old: Vec::new(),
             credentials: Rule::ByName,
@@ -109,9 +135,10 @@ impl Idempotency {
     /// string. It connects on first use.
     ///
     /// # Errors
-    /// As [`RedisStore::from_url`].
+    /// As [`RedisStore::from_url`](crate::RedisStore::from_url).
+    #[cfg(feature = "redis")]
     pub fn redis(address: impl AsRef<str>) -> Result<Self, AddressError> {
-        RedisStore::from_url(address.as_ref()).map(Self::new)
+        idempotent_core::RedisStore::from_url(address.as_ref()).map(Self::new)
     }
 
     pub(crate) fn settings_mut(&mut self) -> &mut Settings {
@@ -222,14 +249,52 @@ impl Idempotency {
     /// Says whose key it is, on every route without a `caller` of its own. A `None` or an empty
     /// string is refused. `()` shares keys between all callers, so mind a stray semicolon.
     ///
-    /// Without a caller, a replay needs the first request's [credentials](Self::credentials).
-    /// Declare one if tokens or cookies refresh between retries. It is part of each record's name,
-    /// so keys that were used before it was declared run again.
+    /// It is part of each record's name, so keys that were used before it was declared run again. On
+    /// live routes, use [`credentials_from`](Self::credentials_from).
     pub fn caller<T: Serialize>(
         mut self,
         caller: impl Fn(&HttpRequest) -> T + Send + Sync + 'static,
     ) -> Self {
         self.settings_mut().caller = Some(Arc::new(move |it| Caller::from_value(&caller(it))));
+        self
+    }
+
+    /// Says who is calling, on every route that has neither a `caller` nor `credentials` of its own. A
+    /// retry with another value is `caller-mismatch`, whatever its headers. A `None`, an empty string or
+    /// `()` is refused. Default: a retry must repeat the first request's [headers](Self::credentials).
+    ///
+    /// Declare it if tokens or cookies refresh between retries. It renames no record, so it is safe to
+    /// add to a live service.
+    pub fn credentials_from<T: Serialize>(
+        mut self,
+        value: impl Fn(&HttpRequest) -> T + Send + Sync + 'static,
+    ) -> Self {
+        let of = move |request: &HttpRequest| Caller::from_credentials(&value(request));
+        self.settings_mut().credentials_from = Some(Arc::new(of));
+        self
+    }
+
+    /// Takes each handler's response as if it had the status that `judge` gives. The client still gets
+    /// the real one. Default: its own status.
+    ///
+    /// A 4xx frees its key, so a service that answers every error with 400 must say which of them may have
+    /// done the work.
+    ///
+    /// ```
+    /// # use actix_web::http::StatusCode;
+    /// # use idempotent_actix::Idempotency;
+    /// let idempotency = Idempotency::memory().judge_by(|response| {
+    ///     match response.error().and_then(|error| error.as_error::<std::io::Error>()) {
+    ///         Some(_) => StatusCode::INTERNAL_SERVER_ERROR,
+    ///         None => response.status(),
+    ///     }
+    /// });
+    /// ```
+    pub fn judge_by(
+        mut self,
+        judge: impl Fn(&HttpResponse) -> StatusCode + Send + Sync + 'static,
+    ) -> Self {
+        self.settings_mut().judge = Some(Arc::new(judge));
         self
     }
 
@@ -244,8 +309,8 @@ impl Idempotency {
         self
     }
 
-    /// Renders refusals your own way. `Retry-After` is added where it is due. Default:
-    /// `refusal.error_response()`, which is `application/problem+json`.
+    /// Renders refusals your own way. `Retry-After` is added where it is due. Default: a short page
+    /// for a browser, and otherwise `refusal.error_response()`, which is `application/problem+json`.
     pub fn on_refusal(
         mut self,
         render: impl Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync + 'static,
@@ -259,8 +324,10 @@ impl Idempotency {
     /// Checks that new requests can be protected, for a readiness route.
     ///
     /// # Errors
-    /// If the store does not take a write in time, or once a drain has begun.
+    /// If the store does not take a write in time, or once a drain has begun. `not-configured` for a
+    /// setting that no request could pass, such as a TTL of 0.
     pub async fn ping(&self) -> Result<(), Refusal> {
+        self.settings.check_defaults()?;
         self.settings.check_move()?;
         Ok(self.settings.engine.ping().await?)
     }
@@ -300,6 +367,7 @@ impl Idempotency {
     pub(crate) fn render(refusal: &Refusal, request: &HttpRequest) -> HttpResponse {
         match Self::of(request).ok().and_then(|this| this.settings.render.as_ref()) {
             Some(render) => refusal.with_retry_after(render(refusal, request)),
+            None if page::is_wanted(request) => page::of(refusal),
             None => refusal.error_response(),
         }
     }

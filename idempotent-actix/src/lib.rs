@@ -38,6 +38,7 @@
 //!
 //! | You need to | See |
 //! |---|---|
+//! | Commit your own writes once | [`Attempt::step_in`], with a [`Database`] |
 //! | Finish accepted work when its server dies | [`Idempotency::task`], which declares a [`Task`] |
 //! | Handle a queue's message once | [`Idempotency::run`] |
 //! | Let staff settle stuck payments and tasks | [`Dashboard`](struct.Dashboard.html), under the feature `dashboard`, or [`Idempotency::held`] |
@@ -49,7 +50,10 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | none | [`RedisStore`] and [`MemoryStore`] |
+//! | none | [`MemoryStore`] |
+//! | `redis`, by default | `RedisStore` |
+//! | `sqlx`, `sea-orm` | [`SqlPool`] for the pools of sqlx 0.9 and SeaORM 2 |
+//! | `client`, `reqwest`, `awc` | `client::Call`, which calls another protected service |
 //! | `tls`, `sentinel`, `cluster` | Those ways to reach Redis |
 //! | `postgres` | `PostgresStore`, and a `Transaction` that commits with the response |
 //! | `aspnet` | `AspNetRedisStore`, which shares entries with an ASP.NET Core filter |
@@ -57,12 +61,16 @@
 //! | `encryption` | `Keyring`, which encrypts what is stored |
 //! | `dashboard` | `Dashboard`, where staff find and settle held keys |
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
-//! | `utoipa` | The header and the refusals, for an OpenAPI document |
+//! | `utoipa`, `utoipa5` | The header and the refusals, for an OpenAPI document of utoipa 6 or 5 |
 //! | `testing` | A store whose clock and faults your tests control |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod attempt;
 mod attribute;
 mod calls;
+#[cfg(feature = "client")]
+pub mod client;
 mod context;
 mod credentials;
 #[cfg(feature = "dashboard")]
@@ -74,7 +82,8 @@ mod handlers;
 pub mod header;
 mod http;
 mod idempotency;
-#[cfg(feature = "utoipa")]
+mod keep_running;
+#[cfg(any(feature = "utoipa", feature = "utoipa5"))]
 pub mod openapi;
 mod options;
 mod protect;
@@ -92,13 +101,15 @@ pub use idempotent_core::MemcachedStore;
 #[cfg(feature = "testing")]
 pub use idempotent_core::testing;
 pub use idempotent_core::{
-    AddressError, Advice, Disposition, Erasure, Event, EventKind, Job, KeyState, KeyStatus, Lookup,
-    MemoryStore, OnUnknown, RedisStore, RefusalCode, Unfinished, deadpool_redis, store,
+    AddressError, Advice, Database, Dialect, Disposition, Erasure, Event, EventKind, Job, KeyState,
+    KeyStatus, Lookup, MemoryStore, OnUnknown, RefusalCode, SqlError, SqlPool, Unfinished, store,
 };
 #[cfg(feature = "encryption")]
 pub use idempotent_core::{Keyring, KeyringError};
 #[cfg(feature = "postgres")]
 pub use idempotent_core::{PostgresStore, sqlx};
+#[cfg(feature = "redis")]
+pub use idempotent_core::{RedisStore, deadpool_redis};
 /// The first request with a key runs the handler, and every retry gets its response back.
 ///
 /// It goes on an `async fn` with any extractors and any `Responder`, above or below a route
@@ -129,11 +140,12 @@ pub use self::dashboard::Dashboard;
 #[cfg(feature = "postgres")]
 pub use self::transaction::Transaction;
 pub use self::{
-    attempt::Attempt,
+    attempt::{Attempt, StepError},
     calls::{Outcome, Task, TaskBuilder},
     filter::IdempotencyFilter,
     http::refusal::Refusal,
     idempotency::Idempotency,
+    keep_running::KeepRunning,
     options::{OnStoreError, Remember},
     recover::Recovery,
 };

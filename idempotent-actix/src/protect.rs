@@ -3,7 +3,7 @@
 //! [`Prepared::serve`] hands a request's identity to the engine's driver, with the handler as its
 //! work, and turns the driver's answer into a response.
 
-use std::panic::AssertUnwindSafe;
+use std::{panic::AssertUnwindSafe, rc::Rc};
 
 use actix_web::{HttpRequest, HttpResponse};
 use futures::FutureExt;
@@ -24,6 +24,7 @@ use crate::{
     idempotency::{Idempotency, Settings},
     options::{Keeping, Options, is_success},
     recover::Recovery,
+    route::{OnSuccess, RouteValues},
 };
 
 /// The way to a handler: the attribute's body, or the service inside a filter.
@@ -51,16 +52,22 @@ pub(crate) struct Prepared {
     pub policy: Policy,
     keeping: Keeping,
     key_header: Option<String>,
+    on_success: Option<Rc<OnSuccess>>,
 }
 
 impl Prepared {
-    pub fn new(request: &HttpRequest, options: &Options, recovers: bool) -> Result<Self, Stop> {
+    pub fn new(
+        request: &HttpRequest,
+        options: &Options,
+        route: &mut RouteValues,
+        recovers: bool,
+    ) -> Result<Self, Stop> {
         let idempotency = Idempotency::of(request)?.clone();
         idempotency.settings.check_move()?;
         let service = &idempotency.settings.options;
         let (policy, keeping) = (options.policy(service, recovers), options.keeping(service));
         let key_header = options.key_header(service).map(str::to_owned);
-        Ok(Self { idempotency, policy, keeping, key_header })
+        Ok(Self { idempotency, policy, keeping, key_header, on_success: route.take_on_success() })
     }
 
     pub fn service(&self) -> &Settings {
@@ -76,15 +83,14 @@ impl Prepared {
         trace: &Trace,
     ) -> Result<HttpResponse, Stop> {
         context.must_finish.set(identity.is_some());
-        let mut handler = HandlerWork { door, context, keeping: self.keeping, output: None };
+        let (service, keeping) = (self.service(), self.keeping);
+        let mut handler = HandlerWork { door, context, service, keeping, output: None };
         let engine = &self.idempotency.settings.engine;
         let answer = adapter::drive(engine, &self.policy, identity, &mut handler, trace).await;
         if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
             && let Some(request) = handler.door.request()
         {
-            let is_guessable = identity.is_some_and(Identity::is_guessable);
-            let key = KeyFacts { is_guessable, header: self.key_header.as_deref(), own: None };
-            self.idempotency.settings.credentials.warn_of_mismatch(request, key);
+            self.warn_of_other_caller(request, identity);
         }
         let (outcome, response) = match (answer?, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
@@ -95,7 +101,26 @@ impl Prepared {
             (Answer::Unprotected, Some(Ok(response))) => ("unprotected", response),
         };
         trace.answered(outcome);
+        if let Some(on_success) = &self.on_success
+            && let Some(request) = handler.door.request()
+            && is_success(service.status_of(&response))
+            && !context.is_detached.get()
+        {
+            on_success(request, &response);
+        }
         Ok(response)
+    }
+
+    fn warn_of_other_caller(&self, request: &HttpRequest, identity: Option<&Identity>) {
+        if identity.is_some_and(Identity::has_declared_credentials) {
+            return tracing::warn!(
+                "a key came back with another value of `credentials`; or with other headers, and its \
+                 record is from before `credentials` was declared"
+            );
+        }
+        let is_guessable = identity.is_some_and(Identity::is_guessable);
+        let key = KeyFacts { is_guessable, header: self.key_header.as_deref(), own: None };
+        self.service().credentials.warn_of_mismatch(request, key);
     }
 }
 
@@ -118,6 +143,7 @@ pub(crate) fn respond(stop: Stop, request: &HttpRequest, trace: &Trace) -> HttpR
 struct HandlerWork<'a, D> {
     door: &'a mut D,
     context: &'a Context,
+    service: &'a Settings,
     keeping: Keeping,
     /// `None` until it has answered, and after a panic.
     output: Option<Result<HttpResponse, Refusal>>,
@@ -142,6 +168,13 @@ impl<D: Door> Work for HandlerWork<'_, D> {
         let response = match &self.output {
             Some(Ok(response)) => response,
             Some(Err(_)) => return Ending::NeverRan,
+            None if self.context.is_detached.get() => {
+                tracing::error!(
+                    "the handler panicked after its client had gone, so its outcome is unknown. If it \
+                     uses a middleware's task-local, add `.wrap(KeepRunning)` after that middleware"
+                );
+                return Ending::Vanished;
+            }
             None => {
                 tracing::error!("the handler panicked, so its outcome is unknown");
                 return Ending::Vanished;
@@ -149,7 +182,7 @@ impl<D: Door> Work for HandlerWork<'_, D> {
         };
         // A step or a transaction failed, and the handler passed that on.
         let refusal = response.error().and_then(|error| error.as_error::<Refusal>()).cloned();
-        let ending = match response.status() {
+        let ending = match self.service.status_of(response) {
             status if status.is_informational() => Ending::Upgraded,
             status if is_success(status) => Ending::Succeeded,
             _ if self.context.never_ran.get() => Ending::NeverRan,

@@ -1,6 +1,8 @@
 //! Works out a request's key, caller, operation and fingerprint.
 
-use actix_web::HttpRequest;
+use std::rc::Rc;
+
+use actix_web::{HttpRequest, HttpResponse};
 use compact_str::CompactString;
 use idempotent_core::adapter::{identify, refuse};
 use idempotent_core::{
@@ -24,6 +26,8 @@ use crate::{
     options::Options,
 };
 
+pub(crate) type OnSuccess = dyn Fn(&HttpRequest, &HttpResponse);
+
 /// The values that a route's expressions or closures gave for one request.
 #[derive(Default)]
 #[must_use]
@@ -38,9 +42,11 @@ pub struct RouteValues {
 struct Values {
     key: Option<Result<Option<Key>, Refusal>>,
     caller: Option<Result<Caller, Refusal>>,
+    credentials: Option<Result<Caller, Refusal>>,
     fingerprint: Option<Result<Fingerprint, Refusal>>,
     business_key: Option<Result<Option<Digest>, Refusal>>,
     note: Option<Note>,
+    on_success: Option<Rc<OnSuccess>>,
 }
 
 #[expect(missing_docs, reason = "the attribute documents them")]
@@ -52,6 +58,16 @@ impl RouteValues {
 
     pub fn caller<T: Serialize + ?Sized>(mut self, value: &T) -> Self {
         self.values.get_or_insert_default().caller = Some(Caller::from_value(value));
+        self
+    }
+
+    pub fn credentials<T: Serialize + ?Sized>(mut self, value: &T) -> Self {
+        self.values.get_or_insert_default().credentials = Some(Caller::from_credentials(value));
+        self
+    }
+
+    pub fn on_success(mut self, hook: impl Fn(&HttpRequest, &HttpResponse) + 'static) -> Self {
+        self.values.get_or_insert_default().on_success = Some(Rc::new(hook));
         self
     }
 
@@ -72,6 +88,10 @@ impl RouteValues {
 }
 
 impl RouteValues {
+    pub(crate) fn take_on_success(&mut self) -> Option<Rc<OnSuccess>> {
+        self.values.as_mut()?.on_success.take()
+    }
+
     pub(crate) fn has_fingerprint(&self) -> bool {
         self.values.as_ref().is_some_and(|values| values.fingerprint.is_some())
     }
@@ -171,12 +191,17 @@ impl RouteValues {
 
         let caller = caller.or_else(|| Some(service.caller.as_ref()?(request))).transpose()?;
         let has_caller = caller.is_some();
+        let of_service =
+            || Some(service.credentials_from.as_ref().filter(|_| !has_caller)?(request));
+        let declared = self.values.as_mut().and_then(|values| values.credentials.take());
         let mut named = Request {
+            declared_credentials: declared.or_else(of_service).transpose()?,
             business_key,
             handler,
             note: self.values.as_mut().and_then(|values| values.note.take()),
             ..Request::new(operation, caller.unwrap_or_default(), key, Fingerprint::default())
         };
+        // Also beside declared credentials, for the servers that do not declare them yet.
         if !has_caller {
             let own = has_own_key.then_some(&named.key);
             let key = KeyFacts { is_guessable: named.is_guessable(), header, own };

@@ -276,8 +276,11 @@ impl Engine {
         if self.core.keeper.busy.is_closed() {
             return Err(Refusal::draining());
         }
-        self.core.check_room()?;
         let limit = self.core.records.terms.limit;
+        if limit.is_zero() {
+            return Err(Refusal::not_configured("set the store's timeout to at least 1 ms"));
+        }
+        self.core.check_room()?;
         self.core.keeper.runtime.check(limit).await.map_err(StoreError::unavailable)?;
         Ok(self.core.records.ping().await?)
     }

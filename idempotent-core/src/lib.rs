@@ -31,6 +31,7 @@
 //! | Handle a message once | [`Engine::run`], with a [`Job`] |
 //! | Finish accepted work when its server dies | [`Engine::task`], which declares a [`Task`] |
 //! | Let a later attempt skip what is done | [`Attempt::step`] |
+//! | Commit your own writes once | [`Attempt::step_in`], with a [`Database`] |
 //! | Settle stuck work | [`Engine::held`], or the `Dashboard` of `idempotent-actix` |
 //! | Move a live service to another store | [`Engine::moving_from`] |
 //!
@@ -38,7 +39,9 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | none | [`RedisStore`] and [`MemoryStore`] |
+//! | none | [`MemoryStore`] |
+//! | `redis`, by default | `RedisStore` |
+//! | `sqlx`, `sea-orm` | [`SqlPool`] for the pools of sqlx 0.9 and SeaORM 2 |
 //! | `tls`, `sentinel`, `cluster` | Those ways to reach Redis |
 //! | `postgres` | `PostgresStore`, and writes that commit with the result |
 //! | `aspnet` | `AspNetRedisStore`, which shares entries with an ASP.NET Core filter |
@@ -47,10 +50,13 @@
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `testing` | A store that tests control, and the suite for stores of your own |
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[doc(hidden)]
 pub mod adapter;
 mod admin;
 mod api;
+mod database;
 mod engine;
 mod policy;
 mod record;
@@ -66,6 +72,7 @@ mod telemetry;
 pub mod testing;
 mod wire;
 
+#[cfg(feature = "redis")]
 pub use deadpool_redis;
 #[cfg(feature = "postgres")]
 pub use sqlx;
@@ -76,6 +83,8 @@ pub use self::record::keyring::{Keyring, KeyringError};
 pub use self::store::aspnet::AspNetRedisStore;
 #[cfg(feature = "memcached")]
 pub use self::store::memcached::MemcachedStore;
+#[cfg(feature = "redis")]
+pub use self::store::redis::RedisStore;
 pub use self::{
     admin::{
         erasure::Erasure,
@@ -83,6 +92,7 @@ pub use self::{
         status::{KeyState, KeyStatus, Unfinished},
     },
     api::Engine,
+    database::{Database, Dialect, SqlError, SqlPool},
     engine::{
         attempt::Attempt,
         job::{Advice, Job, Outcome},
@@ -90,7 +100,7 @@ pub use self::{
     policy::{Disposition, OnUnknown},
     records::lookup::Lookup,
     refusal::{Refusal, RefusalCode},
-    store::{address::AddressError, memory::MemoryStore, redis::RedisStore},
+    store::{address::AddressError, memory::MemoryStore},
     tasks::task::{Task, TaskBuilder},
 };
 #[cfg(feature = "postgres")]

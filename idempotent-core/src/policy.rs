@@ -90,7 +90,8 @@ impl Policy {
     /// The most of a response that is stored, by default.
     pub const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-    pub(crate) fn validate(&self) -> Result<(), Refusal> {
+    /// Fails for a time that is out of range.
+    pub fn validate(&self) -> Result<(), Refusal> {
         let check = |name, time: Duration, least_ms| {
             if (Duration::from_millis(least_ms)..=MAX_TIME).contains(&time) {
                 return Ok(());

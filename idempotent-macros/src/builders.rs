@@ -21,7 +21,7 @@ fn field(option: &Declared) -> Option<(syn::Ident, TokenStream)> {
             let of = format_ident!("{of}");
             (option.name, quote!(crate::#of))
         }
-        Kind::Value | Kind::Function => return None,
+        Kind::Value | Kind::Function | Kind::Hook => return None,
     };
     Some((format_ident!("{name}"), kind))
 }

@@ -20,7 +20,10 @@ pub enum Kind {
     },
     /// An expression over the handler's arguments.
     Value,
+    /// An async function that takes extractors, or a call to one.
     Function,
+    /// A function of the request and the response.
+    Hook,
 }
 
 const SECOND: u64 = 1000;
@@ -53,7 +56,7 @@ impl Declared {
 
     /// Whether it can only be set for one route, and has no default for the service.
     pub fn is_for_a_route(&self) -> bool {
-        matches!(self.kind, Kind::Value | Kind::Function)
+        matches!(self.kind, Kind::Value | Kind::Function | Kind::Hook)
             || ["operation", "formerly"].contains(&self.name)
     }
 }
@@ -71,8 +74,10 @@ pub const OPTIONS: &[Declared] = &[
         "Read the key from this header only."),
     option("key", Kind::Value, "body.request_id").means("",
         "Take the key from the handler's arguments."),
-    option("caller", Kind::Value, "user.id").means("the same credentials",
-        "Whose key it is. `()` shares keys between all callers."),
+    option("credentials", Kind::Value, "user.id").means("the request's headers",
+        "Who is calling. A retry must have the same value. It is safe to add to a live route."),
+    option("caller", Kind::Value, "user.id").means("",
+        "Whose key it is, so that each caller has keys of their own. `()` shares keys between all."),
     option("operation", Kind::Text, "\"create-order\"").means("the method and the route's pattern",
         "A fixed name, so that several routes share their records. Set it before a route has any."),
     option("formerly", Kind::Text, "\"POST /old/{id}\"").means("",
@@ -93,6 +98,8 @@ pub const OPTIONS: &[Declared] = &[
         "After a crash, a panic or a 5xx that is not stored: run again, or hold the key."),
     option("recover", Kind::Function, "ask_provider").means("",
         "A function, or a call to one, that finds out what became of an unknown outcome."),
+    option("on_success", Kind::Hook, "|request, response| thank(request)").means("",
+        "Runs before each 2xx or 3xx is sent, also a replay. It is the place for a flash message."),
     option("note", Kind::Value, "(&body.invoice, body.cents)").means("",
         "What a person sees beside a held key. At most 512 bytes of its JSON are kept."),
     option("max_hold_hours", time("max_hold", HOUR), "72").means("no limit",

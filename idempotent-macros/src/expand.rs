@@ -174,7 +174,7 @@ fn constant(setting: &Setting) -> Option<TokenStream> {
             let (of, word) = (format_ident!("{of}"), format_ident!("{}", chosen(value, words)?));
             quote!(::idempotent_actix::#of::#word)
         }
-        Kind::Value | Kind::Function => return None,
+        Kind::Value | Kind::Function | Kind::Hook => return None,
     };
     let field = setting.target();
     Some(quote!(#field: ::core::option::Option::Some(#filled)))
@@ -189,6 +189,7 @@ fn value(Setting { name, kind, value, .. }: &Setting) -> Option<TokenStream> {
             quote_spanned!(value.span()=> &(#(&(#elements),)*))
         }
         (Kind::Value, _) => quote_spanned!(value.span()=> &(#value)),
+        (Kind::Hook, _) => quote!(#value),
         _ => return None,
     };
     Some(quote!(.#name(#argument)))

@@ -95,7 +95,9 @@ fn value(Setting { name, kind, example, value }: &Setting) -> Result<()> {
             "takes a method and the old route's whole pattern".to_owned()
         }
         // One constant key or caller for every request is never what was meant.
-        (Kind::Value | Kind::Function, Some(_)) => "takes an expression without quotes".to_owned(),
+        (Kind::Value | Kind::Function | Kind::Hook, Some(_)) => {
+            "takes an expression without quotes".to_owned()
+        }
         (Kind::Time { .. } | Kind::Bytes | Kind::Flag, Some(_)) => "takes no quotes".to_owned(),
         _ => return Ok(()),
     };

@@ -120,6 +120,31 @@ async fn a_renamed_route_shares_its_records_with_the_releases_old_one() {
 }
 
 #[tokio::test]
+async fn credentials_can_be_declared_beside_the_release() {
+    for place in Place::each().await {
+        let old = released(&place).await;
+        let user = |request: &actix_web::HttpRequest| request.match_info().query("user").to_owned();
+        let new = Server::start(place.idempotency().await.credentials_from(user), routes::all);
+        let call = |client: &Client, key, token| {
+            client.post("/rerun/7").key(&guid(key)).header("Authorization", token)
+        };
+        for (key, one, other) in [(1, &old.client, &*new), (2, &*new, &old.client)] {
+            let failed =
+                call(one, key, "a").header("attempt-end", "unknown").send().await.is("502");
+            let second = call(other, key, "a").send().await.is("201");
+            assert_eq!(failed.json()[2], second.json()[2], "the derived key");
+            call(one, key, "a").send().await.replays(&second);
+            call(&old.client, key, "b").send().await.is("422 caller-mismatch");
+        }
+        // The release has kept the mark that it does not know.
+        call(&new, 2, "refreshed").send().await.is("201 replay");
+        let failed = call(&new, 3, "a").header("attempt-end", "unknown").send().await;
+        call(&new, 3, "b").header("attempt-end", "unknown").send().await.is("502");
+        assert_eq!(call(&old.client, 3, "b").send().await.is("201").json()[2], failed.json()[2]);
+    }
+}
+
+#[tokio::test]
 async fn the_release_takes_the_same_branch_and_keeps_the_checks_that_it_does_not_know() {
     for place in Place::each().await {
         let (old, new) =

@@ -3,6 +3,7 @@
 
 mod actix;
 mod admin;
+mod database;
 mod engine;
 mod records;
 mod services;

@@ -9,10 +9,12 @@ pub mod faulty;
 pub mod jobs;
 pub mod ledger;
 pub mod logs;
+pub mod mariadb;
 pub mod memcached;
 pub mod postgres;
 pub mod process;
 pub mod proxy;
+pub mod receipts;
 pub mod redis;
 pub mod shards;
 pub mod topology;
@@ -54,6 +56,8 @@ mod pages {
     pages! {
         readme: "README.md",
         business_keys: "docs/business-keys.md",
+        calling: "docs/calling.md",
+        forms: "docs/forms.md",
         deploys: "docs/deploys.md",
         http: "docs/http.md",
         jobs: "docs/jobs.md",

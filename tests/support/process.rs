@@ -119,7 +119,11 @@ pub struct Service {
 impl Service {
     pub async fn start(program: impl AsRef<Path>, environment: &[(&str, &str)]) -> Self {
         let mut command = Command::new(program.as_ref());
-        command.env_remove("REDIS_URL").env_remove("STORE_URL").env("PORT", "0");
+        command
+            .env_remove("DATABASE_URL")
+            .env_remove("REDIS_URL")
+            .env_remove("STORE_URL")
+            .env("PORT", "0");
         Self::of(command.envs(environment.iter().copied())).await
     }
 

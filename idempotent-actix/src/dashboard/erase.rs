@@ -98,9 +98,8 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
                 Ok(Report { erased, left, failure: None })
             }
             // Sending it again would not get further.
-            Err(refusal)
-                if let (Some(erased @ 1..), None) = (refusal.erased(), refusal.retry_after()) =>
-            {
+            Err(refusal) if refusal.erased() > Some(0) && refusal.retry_after().is_none() => {
+                let erased = refusal.erased().unwrap_or(0);
                 Ok(Report { erased, left: Vec::new(), failure: Some(cause_of(&refusal)) })
             }
             Err(refusal) => {

@@ -137,10 +137,10 @@ where
     ) -> Result<ServiceResponse, Error> {
         let Settings { options, fills, recover, .. } = &self.settings;
         let (head, payload) = request.parts_mut();
-        let route = fills.iter().fold(RouteValues::default(), |route, fill| fill(route, head));
+        let mut route = fills.iter().fold(RouteValues::default(), |route, fill| fill(route, head));
         let tap = (!route.has_fingerprint()).then(|| Tap::install(head, payload));
         let prepared = async {
-            let prepared = Prepared::new(head, options, recover.is_some())?;
+            let prepared = Prepared::new(head, options, &mut route, recover.is_some())?;
             Ok((route.identify(head, options, prepared.service(), tap).await?, prepared))
         };
         let prepared = prepared.await;

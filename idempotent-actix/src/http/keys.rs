@@ -8,13 +8,16 @@ use crate::header::KEY_HEADERS;
 
 static DEFAULT_KEY_HEADERS: [HeaderName; 3] = KEY_HEADERS;
 
+pub(crate) fn header_named(name: Option<&str>) -> Result<Option<HeaderName>, Refusal> {
+    let name = name.map(HeaderName::try_from).transpose();
+    name.map_err(|_| refuse::not_configured("`header` must be a valid header name"))
+}
+
 pub(crate) fn from_headers(
     request: &HttpRequest,
     only: Option<&str>,
 ) -> Result<Option<Key>, Refusal> {
-    let custom = only.map(HeaderName::try_from).transpose();
-    let custom =
-        custom.map_err(|_| refuse::not_configured("`header` must be a valid header name"))?;
+    let custom = header_named(only)?;
     let names = if custom.is_some() { custom.as_slice() } else { &DEFAULT_KEY_HEADERS };
     Key::from_headers(names.iter().flat_map(|name| {
         request.headers().get_all(name).map(move |value| (name.as_str(), value.as_bytes()))

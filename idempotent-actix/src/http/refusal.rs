@@ -74,6 +74,11 @@ impl Refusal {
         self.inner.erased()
     }
 
+    /// One that is about the client's own request, even if running work is given it.
+    pub(crate) fn of_request(inner: idempotent_core::Refusal) -> Self {
+        Self { inner, is_for_service: false, rendered: None }
+    }
+
     pub(crate) fn rendered_as(mut self, response: HttpResponse) -> Self {
         let (head, body) = response.into_parts();
         let headers = head.headers().clone().into_iter().collect();
@@ -150,7 +155,9 @@ impl ResponseError for Refusal {
         }
         if let Some((status, headers, body)) = self.rendered.as_deref().cloned() {
             let mut response = HttpResponse::build(status);
-            headers.into_iter().for_each(|header| _ = response.append_header(header));
+            for header in headers {
+                response.append_header(header);
+            }
             return response.body(body);
         }
         let status = self.status_code();

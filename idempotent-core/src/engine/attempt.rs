@@ -7,10 +7,13 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
+    in_database,
     lease::{Lease, LeaseState, Phase},
     steps::{self, Role, Stage},
 };
-use crate::{Disposition, Refusal, RefusalCode, record::results, telemetry::if_wanted};
+use crate::{
+    Database, Disposition, Refusal, RefusalCode, SqlPool, record::results, telemetry::if_wanted,
+};
 
 /// One run of the work for a key. Clones refer to the same attempt.
 #[derive(Clone)]
@@ -77,7 +80,9 @@ impl Attempt {
                 uuid::Builder::from_random_bytes(bytes).into_uuid()
             }
         };
-        self.lease.live.lock().derived.insert(derived);
+        let live = &mut *self.lease.live.lock();
+        live.derived.insert(derived);
+        live.draft.keeps_login = self.lease.credentials().declared.is_some();
         derived.to_string()
     }
 
@@ -131,6 +136,30 @@ impl Attempt {
         E: From<Refusal>,
     {
         self.step_as(Role::Independent, name, work).await
+    }
+
+    /// A [`step`](Self::step) whose writes commit once in the service's own database, whatever the
+    /// store: through crashes, an owner that freezes, and a store that forgets.
+    ///
+    /// `work` gets a transaction from the database's pool. An `Ok` commits, together with a *receipt*
+    /// that holds the result. An `Err` rolls back. If an earlier attempt has committed, this gives
+    /// its result, and whatever `work` did is rolled back. So `work` should do nothing but use its
+    /// transaction, and must return the errors of its statements.
+    ///
+    /// # Errors
+    /// As `step`. `store-unavailable` if the database fails, and `not-configured` if it lacks the table.
+    /// While nobody knows whether this step has committed, every further step is refused too.
+    pub async fn step_in<P: SqlPool, T, E>(
+        &self,
+        database: &Database<P>,
+        name: &str,
+        work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Refusal>,
+    {
+        self.step(name, Box::pin(in_database::once(&self.lease, database, name, work))).await
     }
 
     async fn step_as<T, E>(

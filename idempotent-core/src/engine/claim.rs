@@ -160,7 +160,9 @@ impl<'a> Claim<'a> {
             claim.may_have_landed = false;
             is_in_doubt |= claim.doubt() != Doubt::None;
         }
+        let replaced = business.as_ref().unwrap_or(&self).over.previous();
         ClaimedRecords {
+            follows_release: replaced.is_some_and(|it| it.record.is_released_half_way()),
             since: self.since,
             key: self.record.clone(),
             business: business.map(|claim| claim.record.clone()),

@@ -225,10 +225,12 @@ impl<'a, W: Work> Driver<'a, W> {
                 match decide::on_found(target, policy, holds, &found, |mark| {
                     self.work.has_rival(mark)
                 }) {
-                    Verdict::Replay if let State::Finished(response) = found.record.state => {
-                        return Ok(Taken::Finished(response));
+                    Verdict::Replay | Verdict::Wait => {
+                        return Ok(match found.record.state {
+                            State::Finished(response) => Taken::Finished(response),
+                            _ => Taken::Busy(id),
+                        });
                     }
-                    Verdict::Replay | Verdict::Wait => return Ok(Taken::Busy(id)),
                     Verdict::Refuse(RefusalCode::OutcomeUnknown) => {
                         // It may have no entry yet, as when an older release wrote it.
                         let _ = Box::pin(core.records.index().file(id, &found)).await;

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     Disposition, Refusal, RefusalCode,
+    database::table,
     policy::Policy,
     record::{Record, Revision, State},
     records::{
@@ -49,6 +50,8 @@ pub(crate) struct ClaimedRecords {
     pub is_in_doubt: bool,
     /// Whether the store entered them in the index as it wrote them.
     pub are_filed: bool,
+    /// Whether the work goes on after a release, which keeps no account of earlier attempts.
+    pub follows_release: bool,
 }
 
 pub(crate) struct Lease {
@@ -148,6 +151,20 @@ impl Lease {
     /// The marks of the request's credentials.
     pub fn credentials(&self) -> CredentialsMarks {
         self.authority().map(|it| it.marks.credentials).unwrap_or_default()
+    }
+
+    /// Whether the store knows of no attempt before this one.
+    pub fn is_first_attempt(&self) -> bool {
+        self.first_attempt_at().is_some() && self.authority().is_none_or(|claim| claim.attempt <= 1)
+    }
+
+    /// When the work began, or the task was submitted, in Unix milliseconds. `None` if that is lost.
+    pub fn first_attempt_at(&self) -> Option<u64> {
+        match &self.claims {
+            Some((claims, _)) if claims.follows_release => None,
+            Some(_) => Some(self.authority()?.origin.as_ref()?.started),
+            None => Some(table::now()),
+        }
     }
 
     pub fn is_task(&self) -> bool {

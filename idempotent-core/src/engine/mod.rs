@@ -2,7 +2,7 @@
 //!
 //! `driver` is the path of one request, and `decide` makes its decisions. A *claim* that lands
 //! becomes a *lease*, on which the work has its *attempt*. The `keeper` renews leases, and the
-//! `backlog` retries writes. It uses `records`, and neither picks up tasks nor settles keys.
+//! `backlog` retries writes. It uses `records` and `database`, and neither picks up tasks nor settles keys.
 
 pub(crate) mod attempt;
 pub(crate) mod backlog;
@@ -11,6 +11,7 @@ pub(crate) mod current;
 pub(crate) mod decide;
 pub(crate) mod driver;
 pub(crate) mod guard;
+mod in_database;
 pub(crate) mod job;
 pub(crate) mod keeper;
 pub(crate) mod lease;

@@ -47,6 +47,8 @@ pub(crate) struct Steps {
     is_short_of_branch: bool,
     /// Whether a failure must be saved before another step runs.
     pub has_unsaved_failure: bool,
+    /// Why nobody knows whether a step has committed in its database. No other step runs then.
+    pub doubt: Option<Refusal>,
 }
 
 impl Steps {
@@ -57,6 +59,9 @@ impl Steps {
         role: Role,
         saved: &mut Vec<Step>,
     ) -> Result<(Stage, Option<Bytes>), Refusal> {
+        if let Some(refusal) = &self.doubt {
+            return Err(refusal.clone());
+        }
         let counts = |step: &&Step| role == Role::Branch || !step.has_failed();
         let earlier = saved.iter().find(|step| step.name == name).filter(counts);
         let is_full = saved.len().max(self.reached.len()) >= MAX_STEPS;
@@ -110,7 +115,8 @@ impl Steps {
     }
 
     fn keep_failure(&mut self, name: String, saved: &mut Vec<Step>) {
-        if !self.independent.contains(&name) && saved.iter().all(|step| step.name != name) {
+        let is_branch = self.doubt.is_none() && !self.independent.contains(&name);
+        if is_branch && saved.iter().all(|step| step.name != name) {
             saved.push(Step { name, json: Bytes::new() });
             self.has_unsaved_failure = true;
         }
@@ -142,7 +148,8 @@ impl Steps {
     }
 
     pub fn trail(&self) -> Trail {
-        if self.is_short_of_branch || !self.dropped.is_empty() || self.has_one_under_way() {
+        let has_lost_one = self.doubt.is_some() || !self.dropped.is_empty();
+        if self.is_short_of_branch || has_lost_one || self.has_one_under_way() {
             Trail::InDoubt
         } else if self.reached.iter().any(|(_, stage)| *stage != Stage::Failed) {
             Trail::Saved
@@ -152,8 +159,13 @@ impl Steps {
     }
 }
 
+/// How many bytes a further result may have.
+pub(crate) fn room_beside(saved: &[Step]) -> usize {
+    MAX_RESULTS_BYTES.saturating_sub(saved.iter().map(|step| step.json.len()).sum())
+}
+
 pub(crate) fn add(saved: &mut Vec<Step>, name: &str, json: Vec<u8>) -> Result<(), Refusal> {
-    if saved.iter().map(|step| step.json.len()).sum::<usize>() + json.len() > MAX_RESULTS_BYTES {
+    if json.len() > room_beside(saved) {
         return Err(Refusal::not_configured(TOO_LARGE));
     }
     saved.retain(|failed| failed.name != name);

@@ -49,6 +49,7 @@ const EARLIER_CREDENTIALS_MARK: u8 = 12;
 const PARAMETERS_MARK: u8 = 13;
 const PARENT: u8 = 14;
 const CREDENTIALS_MARK: u8 = 15;
+const DECLARED_CREDENTIALS_MARK: u8 = 16;
 const ORIGIN: u8 = FIRST_OF_ATTEMPT;
 const SETTLED_FOR: u8 = 0x41;
 const NOTE: u8 = 0x42;
@@ -122,6 +123,7 @@ pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
         (HANDLER_MARK, handler),
         (EARLIER_CREDENTIALS_MARK, credentials.earlier),
         (CREDENTIALS_MARK, credentials.current),
+        (DECLARED_CREDENTIALS_MARK, credentials.declared),
     ];
     for (tag, mark) in marks {
         if let Some(mark) = mark {
@@ -367,14 +369,22 @@ fn decode_clear(mut bytes: Bytes) -> Option<Box<Record>> {
             HANDLER_MARK if field.0.len() == 6 => record.marks.handler = field.array(),
             EARLIER_CREDENTIALS_MARK => record.marks.credentials.earlier = Some(field.array()?),
             CREDENTIALS_MARK => record.marks.credentials.current = Some(field.array()?),
+            DECLARED_CREDENTIALS_MARK if field.0.len() == 6 => {
+                record.marks.credentials.declared = field.array();
+            }
             PARAMETERS_MARK => record.marks.parameters = Some(field.array()?),
             PARENT if flags & STATE_BITS == FINISHED => {}
             PARENT | KEPT_FOR_PARENT if field.0.len() == 16 => record.parent = field.array(),
             SETTLED_FOR => record.settled_for = Some(read_millis(field)?),
-            ORIGIN if let Some(origin) = Origin::read(field.clone()) => {
-                record.origin = Some(origin);
-            }
-            NOTE if let Ok(json) = str::from_utf8(field.0) => record.note = Some(Note(json.into())),
+            // One that cannot be read is kept as it is, since the work can do without it.
+            ORIGIN => match Origin::read(field.clone()) {
+                Some(origin) => record.origin = Some(origin),
+                None => record.later.push((tag, bytes.slice_ref(field.0))),
+            },
+            NOTE => match str::from_utf8(field.0) {
+                Ok(json) => record.note = Some(Note(json.into())),
+                Err(_) => record.later.push((tag, bytes.slice_ref(field.0))),
+            },
             RECOVERS if field.0.is_empty() => record.recovers = true,
             TASK => record.task = Some(Box::new(Assignment::read(field, &bytes)?)),
             _ if tag > FIRST_CRITICAL => return None,

@@ -227,6 +227,12 @@ impl Record {
             && self.task.is_none()
     }
 
+    /// Whether a request or a job was given up, or released by a person, with some of it perhaps done.
+    pub(crate) fn is_released_half_way(&self) -> bool {
+        let may_have_worked = self.follows_unknown || !self.steps.is_empty();
+        self.state == State::Released && self.task.is_none() && may_have_worked
+    }
+
     /// Whether encryption has anything to hide in it.
     pub(crate) fn has_secrets(&self) -> bool {
         let has_holder = self.origin.as_ref().is_some_and(|it| it.holder.is_some());

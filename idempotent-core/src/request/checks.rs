@@ -21,18 +21,22 @@ pub(crate) struct Marks {
     pub parameters: Option<[u8; 8]>,
 }
 
-/// Of all that says who is calling, where no caller is declared.
+/// Of what says who is calling, by each rule that a server of the service may go by.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct CredentialsMarks {
+    /// Of the value that the service gives as `credentials`.
+    pub declared: Option<[u8; 6]>,
+    /// Of the headers, where no caller is declared.
     pub current: Option<[u8; 6]>,
     /// By the rule of 0.2.0, which writes and compares only this one.
     pub earlier: Option<[u8; 6]>,
 }
 
 impl CredentialsMarks {
-    /// By the latest rule that both have a mark for. `None` if there is none.
+    /// By the best rule that both have a mark for. `None` if there is none.
     pub fn differ_from(self, other: Self) -> Option<bool> {
-        let (own, other) = self.current.zip(other.current).or(self.earlier.zip(other.earlier))?;
+        let by_headers = self.current.zip(other.current).or(self.earlier.zip(other.earlier));
+        let (own, other) = self.declared.zip(other.declared).or(by_headers)?;
         Some(own != other)
     }
 }

@@ -36,7 +36,9 @@ pub struct Request {
     pub login: Option<Fingerprint>,
     /// All that says who is calling, where no caller is declared.
     pub credentials: Option<Fingerprint>,
-    /// The same as 0.2.0 reads it.
+    /// Who the service says is calling. It is compared in the place of the headers, and names nothing.
+    pub declared_credentials: Option<Caller>,
+    /// `credentials`, as 0.2.0 reads them.
     pub earlier_credentials: Option<Fingerprint>,
     /// The names and the values of the path's parameters, where the fingerprint lacks them.
     pub parameters: Option<[Fingerprint; 2]>,
@@ -83,6 +85,7 @@ impl Request {
             fingerprint,
             login: None,
             credentials: None,
+            declared_credentials: None,
             earlier_credentials: None,
             parameters: None,
             business_key: None,
@@ -107,11 +110,13 @@ impl Request {
                 mark[..2].copy_from_slice(&secret.keyed::<2>(&names.0));
                 mark
             };
-            let caller = Some(source.caller.name()).filter(|name| !name.is_empty());
+            let declared = self.declared_credentials.as_ref().map(Caller::name);
+            let caller = Some(source.caller.name()).filter(|name| !name.is_empty()).or(declared);
             let marks = Marks {
                 caller: caller.map(|name| caller_mark(prefix, name, &checks.fingerprint)),
                 handler,
                 credentials: CredentialsMarks {
+                    declared: declared.map(|it| secret.keyed(&[b"I", it.as_bytes()].concat())),
                     current: self.credentials.as_ref().map(|it| secret.keyed(&it.0)),
                     earlier: self.earlier_credentials.as_ref().map(|it| secret.keyed(&it.0)),
                 },
@@ -130,6 +135,11 @@ impl Identity {
     /// As [`Request::is_guessable`].
     pub fn is_guessable(&self) -> bool {
         !self.authority().id.key().is_some_and(guid::has_random)
+    }
+
+    /// Whether the service has said who is calling, with `credentials`.
+    pub fn has_declared_credentials(&self) -> bool {
+        self.key.marks.credentials.declared.is_some()
     }
 
     pub(crate) fn authority(&self) -> &Target {

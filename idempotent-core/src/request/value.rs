@@ -87,6 +87,18 @@ impl Caller {
         }
     }
 
+    /// Reads the value of `credentials`. One that is the same for everyone is refused.
+    pub fn from_credentials<T: Serialize + ?Sized>(value: &T) -> Result<Self, Refusal> {
+        let json = identifying("credentials", value)?;
+        if matches!(json.as_str(), "null" | "\"\"") {
+            return Err(Refusal::not_configured(
+                "`credentials` is None, empty or `()`: turn away anonymous requests first, \
+                 or write `caller = ()` to share keys between all callers",
+            ));
+        }
+        Self::from_json(json)
+    }
+
     pub(crate) fn from_json(json: String) -> Result<Self, Refusal> {
         let original = has_objects(&json).then(|| json.as_str().into());
         Ok(Self { name: in_order(json)?, json: original })

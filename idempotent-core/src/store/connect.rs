@@ -6,7 +6,6 @@ use super::{
     Store,
     address::{AddressError, is_libpq, scheme, unwrapped},
     memory::MemoryStore,
-    redis::RedisStore,
 };
 
 const FORMS: &str = "write `memory:`, a redis://, postgres:// or memcached:// URL, \
@@ -27,7 +26,7 @@ pub(crate) async fn to(address: &str) -> Result<Arc<dyn Store>, AddressError> {
             Err(AddressError::invalid("store", format_args!("it is empty: {FORMS}")))
         }
         None if is_libpq(address) || is_npgsql(address) => postgres(address).await,
-        _ => Ok(Arc::new(RedisStore::from_url(address)?)),
+        _ => redis(address),
     }
 }
 
@@ -38,6 +37,16 @@ fn is_npgsql(address: &str) -> bool {
     let is_host = |name: &str| ["host", "server"].iter().any(|it| it.eq_ignore_ascii_case(name));
     let mut after_commas = address.split(';').take(1).flat_map(|first| first.split(',').skip(1));
     !after_commas.any(|item| item.contains('=')) && names.any(is_host)
+}
+
+#[cfg(feature = "redis")]
+fn redis(address: &str) -> Result<Arc<dyn Store>, AddressError> {
+    Ok(Arc::new(super::redis::RedisStore::from_url(address)?))
+}
+
+#[cfg(not(feature = "redis"))]
+fn redis(_: &str) -> Result<Arc<dyn Store>, AddressError> {
+    Err(AddressError::needs_feature("store", "Redis", "redis"))
 }
 
 #[cfg(feature = "postgres")]

@@ -17,6 +17,7 @@ pub(crate) mod memory;
 mod names;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
+#[cfg(feature = "redis")]
 pub(crate) mod redis;
 #[cfg(test)]
 pub(crate) mod samples;

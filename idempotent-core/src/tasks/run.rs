@@ -150,10 +150,10 @@ impl Kind {
         }
         let fit = self.fit_of(&stored.record);
         match decide::on_input(stored, fit) {
-            Reading::Run if let Some(at_once) = suspects_at_once => {
-                self.start_apart(taken, place, at_once).await
-            }
-            Reading::Run => self.start(taken, place).await.map(drop),
+            Reading::Run => match suspects_at_once {
+                Some(at_once) => self.start_apart(taken, place, at_once).await,
+                None => self.start(taken, place).await.map(drop),
+            },
             Reading::Doubt => self.doubt(&taken, fit).await,
             Reading::LeaveToOthers => self.leave_to_others(&taken).await,
             Reading::Park(cause) => self.park(&taken, Some(cause)).await,

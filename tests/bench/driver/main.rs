@@ -7,7 +7,7 @@ mod rig;
 mod speed;
 mod uploads;
 
-const ALL: &str = "stores released small 4kb 100kb shards transaction holding tasks backlog moving finish encryption latency memory growth limits uploads stalled listing";
+const ALL: &str = "stores released small 4kb 100kb shards transaction step-in holding tasks backlog moving finish encryption latency memory growth limits uploads stalled listing";
 
 /// The worker runs the proxies, while this thread waits for the load.
 #[tokio::main(worker_threads = 1)]
@@ -22,6 +22,7 @@ async fn main() {
             "100kb" => speed::on_one_redis(rig::Load::echoing(100_000), 9).await,
             "shards" => speed::shards().await,
             "transaction" => speed::transaction().await,
+            "step-in" => speed::step_in().await,
             "holding" => speed::holding().await,
             "tasks" => speed::tasks().await,
             "backlog" => growth::backlog().await,

@@ -83,6 +83,14 @@ impl Rig {
         Self::launch("RELEASED_BENCH_SERVICE", redis, store).await
     }
 
+    /// The service with its keys in Redis, and its orders at `database`.
+    pub async fn with_database(database: &str) -> Self {
+        let (program, redis) = (std::env::var("BENCH_SERVICE").unwrap(), Redis::start().await);
+        let environment =
+            [("REDIS_URL", &*redis.url()), ("STORE", "redis"), ("DATABASE_URL", database)];
+        Self { service: Service::start(program, &environment).await, redis }
+    }
+
     /// The service that has tasks.
     pub async fn workflows(store: &str) -> Self {
         // Tasks need a Redis that would keep them through a restart.

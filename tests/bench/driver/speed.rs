@@ -122,6 +122,17 @@ pub async fn transaction() {
     }
 }
 
+pub async fn step_in() {
+    let (postgres, load) = (Postgres::with("fsync = on").await, Load::SMALL.at("step-in"));
+    let far = Proxy::to(postgres.port).await;
+    far.delay_replies(2);
+    for (port, place) in [(postgres.port, "on loopback"), (far.port, "2 ms on each reply")] {
+        let rig = Rig::with_database(&Postgres::url_at(port)).await;
+        heading(&format!("One insert in a step, with the keys in Redis, {place}"), "ours", load);
+        race(&[("ours", &rig, load), ("by hand", &rig, load.at("by-hand"))], false, 15).await;
+    }
+}
+
 pub async fn tasks() {
     let (postgres, load) = (Postgres::with("fsync = on").await, Load { size: 1, ..Load::SMALL });
     let rig = Rig::workflows(&postgres.url()).await;

@@ -5,6 +5,7 @@ mod family;
 mod hung;
 mod killer;
 mod people;
+mod receipts;
 mod retries;
 mod storm;
 mod versions;
@@ -24,12 +25,13 @@ pub enum Story {
     Killer,
     Family,
     Drains,
+    Receipts,
 }
 
 impl Story {
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 10] = {
         use Story::*;
-        [Storm, Outage, People, Retries, Versions, Hung, Killer, Family, Drains]
+        [Storm, Outage, People, Retries, Versions, Hung, Killer, Family, Drains, Receipts]
     };
 
     pub fn named(name: &str) -> Self {
@@ -47,12 +49,13 @@ impl Story {
             Self::Killer => killer::play(world).await,
             Self::Family => family::play(world).await,
             Self::Drains => drains::play(world).await,
+            Self::Receipts => receipts::play(world).await,
         }
     }
 
     /// The others are about what is promised while each owner keeps its lease.
     pub fn may_be_harsh(self) -> bool {
-        matches!(self, Self::Storm | Self::People | Self::Retries)
+        matches!(self, Self::Storm | Self::People | Self::Retries | Self::Receipts)
     }
 
     /// Whether no stored result may change. In the others, results are forgotten, erased or expire.
@@ -80,6 +83,7 @@ impl Story {
             Self::Killer => &["killer-named"],
             Self::Family => &["parent-released"],
             Self::Drains => &["drain-gave-up"],
+            Self::Receipts => &["committed", "reply-lost", "found-receipt", "refunded"],
         }
     }
 }

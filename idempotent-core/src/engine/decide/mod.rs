@@ -59,7 +59,8 @@ pub(crate) fn on_found(
     }
 }
 
-fn mismatch(target: &Target, record: &Record) -> Option<RefusalCode> {
+/// Why a record is not this request's, if it is not.
+pub(crate) fn mismatch(target: &Target, record: &Record) -> Option<RefusalCode> {
     let (checks, own, found) = (record.checks?, target.marks, record.marks);
     let is_other_login = checks.credentials != target.checks.credentials;
     let is_other_caller = own.credentials.differ_from(found.credentials).unwrap_or(is_other_login);
@@ -133,6 +134,8 @@ pub(crate) fn claim(
         record.follows_unknown = old.follows_unknown || is_in_doubt;
         record.hold |= is_unknown && old.hold;
         started = old.origin.as_ref().map_or(started, |origin| origin.started);
+    } else if let Some(freed) = previous.filter(|it| is_same_declared_caller(target, &it.record)) {
+        record.checks = freed.record.checks;
     }
     record.business_key.clone_from(business_key);
     (record.marks, record.recovers) = (*marks, policy.recovers);
@@ -140,6 +143,14 @@ pub(crate) fn claim(
     retain(&mut record, target, policy);
     record.origin = Some(origin(identity, target, &record, started));
     record
+}
+
+/// Such a caller's token may change between tries, while their derived keys must not.
+fn is_same_declared_caller(target: &Target, record: &Record) -> bool {
+    let declared = target.marks.credentials.declared;
+    declared.is_some()
+        && declared == record.marks.credentials.declared
+        && mismatch(target, record).is_none()
 }
 
 /// Sets how long an unfinished record is kept once its lease is over.
@@ -311,7 +322,9 @@ pub(crate) fn state_after(
     match (fate, result) {
         (Fate::Store, Some(result)) => Some(State::Finished(result)),
         (Fate::Free, _) if !is_last => {
-            (tries.is_some() || !draft.steps.is_empty()).then_some(State::Released)
+            let has_something_to_keep =
+                tries.is_some() || !draft.steps.is_empty() || draft.keeps_login;
+            has_something_to_keep.then_some(State::Released)
         }
         _ => Some(State::Unknown),
     }
@@ -323,6 +336,8 @@ pub(crate) struct Draft {
     pub number: u32,
     pub hold: bool,
     pub follows_unknown: bool,
+    /// Whether a freed key must still tell its retry which login its derived keys rest on.
+    pub keeps_login: bool,
     /// The sequence number of the latest write.
     pub sequence: u32,
     pub steps: Vec<Step>,
@@ -368,7 +383,7 @@ pub(crate) fn keep(record: &Record, target: &Target, policy: &Policy) -> Duratio
     }
 }
 
-fn ttl(target: &Target, policy: &Policy) -> Duration {
+pub(crate) fn ttl(target: &Target, policy: &Policy) -> Duration {
     if target.is_business() { policy.business_ttl() } else { policy.ttl }
 }
 

@@ -260,12 +260,13 @@ impl<'a> Moving<'a> {
                 }
                 (Err(error), _) | (_, Err(error)) => return Err(error.unapplied()),
             };
+            if let [Some(only), None] | [None, Some(only)] = &found
+                && let Some(full) = self.records.full_id(&id, only)
+            {
+                id = full;
+                continue;
+            }
             match &found {
-                [Some(only), None] | [None, Some(only)]
-                    if let Some(full) = self.records.full_id(&id, only) =>
-                {
-                    id = full
-                }
                 [None, Some(copy)] if self.signposts()[0].has_ended(&id, copy).await? => {
                     self.copy(&id, None, self.sides[1], Some(copy)).await?;
                 }

@@ -1,5 +1,7 @@
 //! One order handler behind each kind of protection, for the benchmark to load.
 
+#[cfg(not(feature = "released"))]
+mod own_database;
 mod postgres;
 mod stalled;
 
@@ -179,9 +181,14 @@ async fn main() -> anyhow::Result<()> {
             Idempotency::new(store)
         }
     };
+    #[cfg(not(feature = "released"))]
+    let own = own_database::connect(&mut database).await?;
     let app = move || {
         let (for_floor, for_peer) = (redis::Client::open(&*url).unwrap(), url.clone());
-        App::new()
+        let app = App::new();
+        #[cfg(not(feature = "released"))]
+        let app = app.app_data(own.clone()).service(own_database::in_step);
+        app
             .app_data(web::Data::new(idempotency.clone()))
             .app_data(database.clone())
             .app_data(web::PayloadConfig::new(2 << 20))

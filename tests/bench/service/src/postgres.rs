@@ -16,7 +16,7 @@ pub async fn with_tables(pool: PgPool) -> sqlx::Result<PgPool> {
     sqlx::raw_sql(tables).execute(&pool).await.map(|_| pool)
 }
 
-async fn insert(connection: &mut PgConnection, order: Order) -> Result<web::Bytes> {
+pub async fn insert(connection: &mut PgConnection, order: Order) -> Result<web::Bytes> {
     let insert = sqlx::query("INSERT INTO orders (buyer) VALUES ($1)").bind(order.buyer as i64);
     insert.execute(connection).await.map_err(failed)?;
     Ok(place(order))

@@ -126,10 +126,14 @@ impl Wanted {
             other if is_among("host port user password dbname application_name options", other) => {
             }
             other if other.starts_with("options[") => {}
-            _ if let Some(setting) = session => {
-                return number(value).map(|_| _ = self.session.insert(setting, value.into()));
+            other => {
+                let Some(setting) = session else {
+                    return self.set_for_client(other, value, &lower);
+                };
+                number(value)?;
+                self.session.insert(setting, value.into());
+                return Ok(());
             }
-            other => return self.set_for_client(other, value, &lower),
         }
         if !value.is_empty() {
             self.server.insert(name, value.to_owned());

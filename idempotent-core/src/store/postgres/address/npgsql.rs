@@ -85,8 +85,10 @@ pub(super) fn connection_string(mut text: &str) -> Result<Wanted, AddressError> 
 
 fn set(wanted: &mut Wanted, name: &str, value: &str) -> Result<(), Fault> {
     let (pool, is_on) = (wanted.pool.clone(), || flag(value).ok_or(Fault::MustBe("True or False")));
+    if let Some(keyword) = keyword_for(name) {
+        return wanted.set(keyword, value);
+    }
     match name {
-        _ if let Some(keyword) = keyword_for(name) => wanted.set(keyword, value)?,
         "timezone" => _ = wanted.session.insert("timezone", value.to_owned()),
         "trustservercertificate" => wanted.tls.trusts_anyone = is_on()?,
         "checkcertificaterevocation" | "integratedsecurity" if !is_on()? => {}

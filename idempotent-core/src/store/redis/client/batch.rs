@@ -69,18 +69,20 @@ impl Batches {
     /// Sends a command with the next batch.
     pub fn join(self: &Arc<Self>, command: &Arc<Command>, form: Form) -> oneshot::Receiver<Reply> {
         let ((caller, reply), mut unsent) = (oneshot::channel(), self.unsent.lock());
-        let batch = match unsent.back_mut() {
-            Some(batch) if self.fits(batch, command) => batch,
-            _ => {
+        let mut batch = match unsent.pop_back() {
+            Some(batch) if self.fits(&batch, command) => batch,
+            full => {
+                unsent.extend(full);
                 tokio::spawn(self.clone().send_oldest());
                 let (commands, callers) =
                     (Vec::with_capacity(2 * ENOUGH_CALLS), Vec::with_capacity(2 * ENOUGH_CALLS));
-                unsent.push_back_mut(Batch { commands, callers, bytes: 0 })
+                Batch { commands, callers, bytes: 0 }
             }
         };
         batch.bytes += command.size();
         batch.commands.push((command.clone(), form));
         batch.callers.push(caller);
+        unsent.push_back(batch);
         reply
     }
 

@@ -86,14 +86,14 @@ async fn send_to_cluster(
     toward: Toward<'_>,
 ) -> RedisResult<Vec<Value>> {
     let (count, at) = (all.len(), SingleNodeRoutingInfo::SpecificNode);
+    // redis-rs follows the redirections of a command that it routes.
+    if let (Toward::Key(_), 1, Some(only)) = (toward, count, all.cmd_iter().next()) {
+        return Ok(vec![match only.query_async(&mut cluster).await {
+            Err(error) if error.code().is_some() => Value::ServerError(error.try_into()?),
+            reply => reply?,
+        }]);
+    }
     let route = match toward {
-        // redis-rs follows the redirections of a command that it routes.
-        Toward::Key(_) if let (1, Some(only)) = (count, all.cmd_iter().next()) => {
-            return Ok(vec![match only.query_async(&mut cluster).await {
-                Err(error) if error.code().is_some() => Value::ServerError(error.try_into()?),
-                reply => reply?,
-            }]);
-        }
         Toward::Key(key) => at(Route::with_key(key, SlotAddr::Master)),
         Toward::Slot(slot) => at(Route::new(slot, SlotAddr::Master)),
         Toward::Any => SingleNodeRoutingInfo::RandomPrimary,

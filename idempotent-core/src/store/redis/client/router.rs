@@ -75,8 +75,11 @@ impl Router {
     }
 
     pub fn node_at(&self, host: &Host) -> Arc<Node> {
-        let new = || Arc::new(Node::new(&self.topology.source, host.clone()));
-        self.find(host).unwrap_or_else(|| self.nodes.lock().push_mut(new()).clone())
+        self.find(host).unwrap_or_else(|| {
+            let node = Arc::new(Node::new(&self.topology.source, host.clone()));
+            self.nodes.lock().push(node.clone());
+            node
+        })
     }
 
     fn find(&self, host: &Host) -> Option<Arc<Node>> {

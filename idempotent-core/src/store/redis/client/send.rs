@@ -145,7 +145,11 @@ impl Sending<'_> {
         let waited = waiting.send(&self.command, self.is_asking, &mut self.may_have_landed).await;
         watch.end(&waited);
         match &waited {
-            Ok(_) if let Some(placeholder) = facts.placeholder() => placeholder.note_answer(),
+            Ok(_) => {
+                if let Some(placeholder) = facts.placeholder() {
+                    placeholder.note_answer();
+                }
+            }
             // The replica that did not answer may have just gone, or never have been there.
             Err(error) if error.kind() == ErrorKind::Client => {
                 let session = self.queued(pin!(link.session())).await?;
@@ -167,20 +171,10 @@ impl Sending<'_> {
     /// Where to try again after a failure at `node`, if that may help.
     async fn next_after(&mut self, failure: Failure, node: &Node) -> Result<Arc<Node>, StoreError> {
         match failure {
-            Failure::Redis(ref error) if let Some((to, _)) = error.redirect_node() => {
-                self.router.topology.meet_cluster()?;
-                self.is_asking = error.code() == Some("ASK");
-                if !self.is_asking {
-                    self.router.doubt();
-                }
-                let (name, port) = to.rsplit_once(':').unwrap_or_default();
-                if name == UNNAMED {
-                    self.queued(pin!(self.router.read().0)).await?;
-                    return self.route().await;
-                }
-                Ok(self.router.node_at(&host_beside(&node.host, name, port.parse().unwrap_or(0))))
-            }
             Failure::Redis(error) => {
+                if let Some((to, _)) = error.redirect_node() {
+                    return self.follow(to, error.code() == Some("ASK"), node).await;
+                }
                 self.may_have_landed |= error.code().is_none();
                 self.router.doubt();
                 if !needs_new_connection(&error) || self.retries == MAX_RETRIES {
@@ -198,6 +192,26 @@ impl Sending<'_> {
                 Some(self.route_again().await?).filter(|next| next.host != node.host).ok_or(error)
             }
         }
+    }
+
+    /// The node that `from` has sent the call on to.
+    async fn follow(
+        &mut self,
+        to: &str,
+        is_asking: bool,
+        from: &Node,
+    ) -> Result<Arc<Node>, StoreError> {
+        self.router.topology.meet_cluster()?;
+        self.is_asking = is_asking;
+        if !is_asking {
+            self.router.doubt();
+        }
+        let (name, port) = to.rsplit_once(':').unwrap_or_default();
+        if name == UNNAMED {
+            self.queued(pin!(self.router.read().0)).await?;
+            return self.route().await;
+        }
+        Ok(self.router.node_at(&host_beside(&from.host, name, port.parse().unwrap_or(0))))
     }
 
     async fn route_again(&mut self) -> Result<Arc<Node>, StoreError> {

@@ -1,5 +1,5 @@
 use actix_web::{HttpResponse, Result, cookie::Cookie, error::ErrorInternalServerError, post, web};
-use idempotent_actix::{Idempotency, Job, Outcome, Refusal};
+use idempotent_actix::{Idempotency, Job, Outcome};
 use uuid::Uuid;
 
 #[derive(serde::Deserialize, serde::Serialize)]
@@ -18,7 +18,7 @@ async fn check_out(
     let place_order = async |_| anyhow::Ok(Uuid::new_v4());
     let order = match idempotency.run(job, place_order).await {
         Outcome::Ran(order) | Outcome::Replayed(order) => order,
-        Outcome::Refused(refusal) => return Err(Refusal::from(refusal).into()),
+        Outcome::Refused(refusal) => return Err(refusal.into()),
         _ => return Err(ErrorInternalServerError("the order failed")),
     };
     // Every try gets here. With actix-session: `session.insert("last_order", order)?`.

@@ -1,0 +1,114 @@
+//! What an answer says about the work. Nothing here reads a clock or sends a request.
+
+use super::answer::Answer;
+
+#[derive(Debug)]
+pub(super) enum Verdict {
+    Done(Answer),
+    Declined(Answer),
+    /// No retry would tell more.
+    Unknown,
+    /// Nothing was done by this try. Send it again.
+    Wait,
+    /// The work may be under way or done. Send it again.
+    Doubt,
+    /// It counts only if the other service has stored it, which a replay would show.
+    Confirm,
+}
+
+/// `is_in_doubt` if an earlier try under this key may have done the work.
+pub(super) fn on_answer(answer: &Answer, is_in_doubt: bool) -> Verdict {
+    let stored = |first: Answer| match first.status() {
+        200..=306 | 309..=399 => Verdict::Done(first),
+        400..=499 if !matches!(first.status(), 408 | 425 | 429) => Verdict::Declined(first),
+        _ => Verdict::Unknown,
+    };
+    if answer.is_replay() {
+        return stored(answer.clone());
+    }
+    if let Some(problem) = answer.problem() {
+        match (&*problem.code, problem.original_status) {
+            ("response-unavailable", Some(status)) => {
+                return stored(Answer::original(status, problem.location));
+            }
+            ("in-progress", _) => return Verdict::Doubt,
+            (
+                "outcome-unknown"
+                | "business-key-conflict"
+                | "request-mismatch"
+                | "caller-mismatch"
+                | "response-unavailable"
+                | "step-failed"
+                | "not-configured"
+                | "record-unreadable",
+                _,
+            ) => return Verdict::Unknown,
+            _ => {}
+        }
+    }
+    match answer.status() {
+        200..=299 => Verdict::Done(answer.clone()),
+        // A gateway's redirect to its login looks the same as a handler's to its result.
+        300..=306 | 309..=399 => Verdict::Confirm,
+        425 | 429 => Verdict::Wait,
+        // A proxy that gives up may answer 408 or 499. The 409 is `in-progress` in a service's own words.
+        408 | 499 | 500.. => Verdict::Doubt,
+        409 if answer.retry_after().is_some() => Verdict::Doubt,
+        // An expired token or "already paid" says nothing of what the earlier try did.
+        400..=499 if is_in_doubt => Verdict::Confirm,
+        400..=499 => Verdict::Declined(answer.clone()),
+        _ => Verdict::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_each_answer_means() {
+        let plain = |status| Answer::new(status, [("", ""); 0], "");
+        let replay = |status| Answer::new(status, [("Idempotent-Replayed", "true")], "");
+        let refusal = |status, members: &str| {
+            let kind = [("Content-Type", "Application/Problem+JSON; charset=utf-8")];
+            Answer::new(status, kind, format!("{{\"code\": {members}}}"))
+        };
+        let gone = |status| {
+            refusal(410, &format!(r#""response-unavailable", "original_status": {status}"#))
+        };
+        #[rustfmt::skip]
+        let table = [
+            // The answer                                    On a first try, and after one in doubt
+            (plain(201),                                     ["Done", "Done"]),
+            (plain(303),                                     ["Confirm", "Confirm"]),
+            (replay(303),                                    ["Done", "Done"]),
+            (plain(307),                                     ["Unknown", "Unknown"]),
+            (plain(401),                                     ["Declined", "Confirm"]),
+            (plain(402),                                     ["Declined", "Confirm"]),
+            (replay(402),                                    ["Declined", "Declined"]),
+            (plain(409),                                     ["Declined", "Confirm"]),
+            (Answer::new(409, [("retry-after", "1")], ""),   ["Doubt", "Doubt"]),
+            (plain(429),                                     ["Wait", "Wait"]),
+            (plain(502),                                     ["Doubt", "Doubt"]),
+            (replay(500),                                    ["Unknown", "Unknown"]),
+            (refusal(400, r#""key-invalid""#),               ["Declined", "Confirm"]),
+            (refusal(400, r#""out-of-stock""#),              ["Declined", "Confirm"]),
+            (refusal(409, r#""in-progress""#),               ["Doubt", "Doubt"]),
+            (refusal(409, r#""outcome-unknown""#),           ["Unknown", "Unknown"]),
+            (refusal(409, r#""business-key-conflict""#),     ["Unknown", "Unknown"]),
+            (refusal(422, r#""caller-mismatch""#),           ["Unknown", "Unknown"]),
+            (refusal(422, r#""request-mismatch""#),          ["Unknown", "Unknown"]),
+            (refusal(424, r#""step-failed""#),               ["Unknown", "Unknown"]),
+            (refusal(503, r#""store-unavailable""#),         ["Doubt", "Doubt"]),
+            (gone(201),                                      ["Done", "Done"]),
+            (gone(402),                                      ["Declined", "Declined"]),
+        ];
+        for (row, (answer, verdicts)) in table.into_iter().enumerate() {
+            let name = |is_in_doubt| {
+                let verdict = format!("{:?}", on_answer(&answer, is_in_doubt));
+                verdict.split('(').next().unwrap().to_owned()
+            };
+            assert_eq!([false, true].map(name), verdicts, "row {row}");
+        }
+    }
+}

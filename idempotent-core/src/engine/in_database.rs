@@ -1,0 +1,150 @@
+//! A step that commits in the service's own database, together with its receipt.
+//!
+//! The receipt is written last, and its id is unique. So of two attempts that overlap only one can
+//! commit, and one that is frozen half-way through its work locks nothing of ours.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{decide, lease::Lease, steps};
+use crate::{
+    Disposition, Refusal, RefusalCode,
+    database::{
+        Database, SqlError, SqlPool,
+        receipt::ReceiptId,
+        table::{self, Row, Table},
+    },
+    record::results,
+    request::Target,
+};
+
+/// Why this attempt's transaction is not known to have committed.
+enum Failure<E> {
+    /// The work's own error, or a refusal. It has rolled back.
+    Stopped(E),
+    Sql(SqlError),
+}
+
+/// Runs `work` and commits it, unless some attempt has: then gives that one's result.
+pub(super) async fn once<P: SqlPool, T, E>(
+    lease: &Lease,
+    database: &Database<P>,
+    name: &str,
+    work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
+) -> Result<T, E>
+where
+    T: Serialize + DeserializeOwned,
+    E: From<Refusal>,
+{
+    let table = database.table();
+    let Some(target) = lease.identity.as_ref().map(|identity| identity.authority()) else {
+        return without_key(lease, table, work).await;
+    };
+    database.serve(&lease.records, &lease.keeper.runtime);
+    let id = ReceiptId::new(target, name);
+    let since = lease.first_attempt_at().unwrap_or(0);
+    let row = Row { id: &id.text, ttl: decide::ttl(target, &lease.policy), since };
+    let step = Step { lease, table, target, id: &id, row };
+
+    // A first attempt saves the read. If the store has forgotten an earlier one, its write finds out.
+    if !lease.is_first_attempt() {
+        match table.read(&step.row).await {
+            Ok(Some(receipt)) => return Ok(step.result_in(&receipt)?),
+            Ok(None) => {}
+            Err(error) => return Err(step.in_doubt(table.explain(error).await).into()),
+        }
+    }
+    let open =
+        table.pool.begin().await.map_err(|error| step.in_doubt(table::unavailable(error)))?;
+    let failure = match step.commit(open, work).await {
+        Ok(value) => return Ok(value),
+        Err(failure) => failure,
+    };
+    // Even the work's own error may come from an earlier commit, as a duplicate order number does.
+    match (table.settle(&step.row).await, failure) {
+        (Ok(Some(receipt)), _) => Ok(step.result_in(&receipt)?),
+        (Ok(None), Failure::Stopped(error)) => Err(error),
+        (Ok(None), Failure::Sql(error)) => Err(lease.interrupt(table.explain(error).await).into()),
+        (Err(error), Failure::Stopped(_)) | (Err(_), Failure::Sql(error)) => {
+            Err(step.in_doubt(table.explain(error).await).into())
+        }
+    }
+}
+
+/// A request that has no key has no retry, so it needs no receipt.
+async fn without_key<P: SqlPool, T, E: From<Refusal>>(
+    lease: &Lease,
+    table: &Table<P>,
+    work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
+) -> Result<T, E> {
+    let refuse = |error| lease.interrupt(table::unavailable(error));
+    let mut open = table.pool.begin().await.map_err(refuse)?;
+    let value = work(&mut open).await?;
+    P::commit(open).await.map_err(refuse)?;
+    Ok(value)
+}
+
+struct Step<'a, P> {
+    lease: &'a Lease,
+    table: &'a Table<P>,
+    target: &'a Target,
+    id: &'a ReceiptId,
+    row: Row<'a>,
+}
+
+impl<P: SqlPool> Step<'_, P> {
+    async fn commit<T, E>(
+        &self,
+        mut open: P::Transaction,
+        work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
+    ) -> Result<T, Failure<E>>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Refusal>,
+    {
+        let refuse = |refusal| Failure::Stopped(self.lease.interrupt(refusal).into());
+        let prepare = async {
+            let value = work(&mut open).await.map_err(Failure::Stopped)?;
+            let receipt = self.receipt_of(&value).map_err(refuse)?;
+            if !self.table.write(&mut open, &self.row, &receipt).await.map_err(Failure::Sql)? {
+                return Err(Failure::Sql("another attempt has committed this step".into()));
+            }
+            // An attempt that took over before the write may have seen this step fail, and have made up
+            // for it. One that takes over after the write waits for this transaction.
+            self.lease.make_sure("step").await.map_err(refuse)?;
+            Ok(value)
+        };
+        match prepare.await {
+            Ok(value) => P::commit(open).await.map(|()| value).map_err(Failure::Sql),
+            Err(failure) => {
+                P::roll_back(open).await;
+                Err(failure)
+            }
+        }
+    }
+
+    fn receipt_of<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<String, Refusal> {
+        let room = steps::room_beside(&self.lease.live.lock().draft.steps);
+        let json =
+            results::write_readable(value, room).map_err(|it| it.or_too_large(steps::TOO_LARGE))?;
+        Ok(self.id.write(&self.lease.records, self.target, json)?)
+    }
+
+    fn result_in<T: Serialize + DeserializeOwned>(&self, receipt: &str) -> Result<T, Refusal> {
+        let read = self.id.read(&self.lease.records, receipt);
+        let record = read.map_err(|error| self.in_doubt(error.into()))?;
+        if let Some(code) = decide::mismatch(self.target, &record) {
+            // The store has forgotten whose key this is. A record of this request would keep them out.
+            self.lease.live.lock().overruled = Some(Disposition::Free);
+            return Err(self.lease.interrupt(Refusal::new(code)));
+        }
+        let response = record.response().ok_or_else(|| Refusal::new(RefusalCode::RecordUnreadable));
+        let result = response.and_then(|response| results::read(response.body()?));
+        result.map_err(|refusal| self.in_doubt(refusal))
+    }
+
+    /// The step may have committed, so the work must not go on as if it had failed.
+    fn in_doubt(&self, refusal: Refusal) -> Refusal {
+        self.lease.live.lock().steps.doubt = Some(refusal.clone());
+        self.lease.interrupt(refusal)
+    }
+}

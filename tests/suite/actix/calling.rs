@@ -1,0 +1,153 @@
+//! Calling another protected service.
+
+use std::time::Duration;
+
+use actix_web::{HttpResponse, Result, http::StatusCode, post, web};
+use idempotent_actix::{
+    Attempt, Database, Idempotency, Job, Outcome,
+    client::{Answer, Call, Called},
+    idempotent,
+};
+use idempotent_tests::{
+    app::{Runs, Server},
+    new_key,
+    process::{Service, free_port},
+    proxy::Proxy,
+    receipts::orders,
+    redis::Redis,
+};
+use sqlx::SqlitePool;
+
+/// Each run answers with the next status in its path, and then with the last.
+#[post("/answers/{statuses}")]
+#[idempotent]
+async fn answers(runs: Runs, statuses: web::Path<String>) -> HttpResponse {
+    let status = statuses.split(',').take(runs.add()).last().unwrap();
+    let mut response = HttpResponse::build(StatusCode::from_bytes(status.as_bytes()).unwrap());
+    response.insert_header(("Location", "/nowhere")).body("answer")
+}
+
+#[post("/held")]
+#[idempotent(on_unknown = "hold")]
+async fn held() -> HttpResponse {
+    HttpResponse::BadGateway().finish()
+}
+
+#[post("/undone")]
+#[idempotent]
+async fn undone(attempt: Attempt, runs: Runs) -> Result<HttpResponse> {
+    attempt.step("reserve", async { Result::<_>::Ok(()) }).await?;
+    Ok(if runs.add() == 1 { HttpResponse::BadGateway() } else { HttpResponse::PaymentRequired() }
+        .finish())
+}
+
+fn callee() -> Server {
+    Server::in_memory(|app| _ = app.service((answers, held, undone)))
+}
+
+fn summary(called: &Called) -> String {
+    match called {
+        Called::Done(answer) => format!("done {}", answer.status()),
+        Called::Declined(answer) => format!("declined {}", answer.status()),
+        Called::Unknown(unknown) => {
+            format!("unknown {}", unknown.answer().map_or(0, Answer::status))
+        }
+    }
+}
+
+fn awc_post(url: &str) -> awc::ClientRequest {
+    awc::Client::builder().disable_redirects().finish().post(url)
+}
+
+#[actix_web::test]
+async fn a_call_ends_in_done_declined_or_unknown_through_each_client() {
+    for (path, expected) in [
+        ("/answers/201", "done 201"),
+        ("/answers/303", "done 303"),
+        ("/answers/503,429,201", "done 201"),
+        ("/answers/402", "declined 402"),
+        ("/answers/429,402", "declined 402"),
+        ("/undone", "declined 402"),
+        // The first run may have paid the seller, and the second says only that it will not.
+        ("/answers/502,409", "unknown 409"),
+        ("/held", "unknown 409"),
+    ] {
+        let [one, two, three] = [(); 3].map(|()| callee());
+        let by_hand = async |key: &str| {
+            let reply = three.post(path).key(key).try_send().await?;
+            reqwest::Result::Ok(Answer::new(reply.status, &reply.headers, reply.body))
+        };
+        let (one, two, three) = tokio::join!(
+            Call::first(new_key()).send(one.post(path).0),
+            Call::first(new_key()).send_awc(awc_post(&format!("http://{}{path}", two.address)), ""),
+            Call::first(new_key()).send_with(by_hand),
+        );
+        assert_eq!([&one, &two, &three].map(summary), [expected; 3], "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_followed_redirect_and_a_service_that_stays_away_are_unknown() {
+    let (server, follows) = (callee(), reqwest::Client::builder().no_proxy().build().unwrap());
+    let call = || Call::first(new_key()).within(Duration::from_secs(1));
+    let followed =
+        call().send(follows.post(format!("http://{}/answers/303", server.address))).await;
+    assert!(matches!(followed, Called::Unknown(it) if it.to_string().contains("redirect")));
+    let away = call().send(follows.post(format!("http://127.0.0.1:{}/?secret", free_port()))).await;
+    assert!(matches!(away, Called::Unknown(it) if !it.to_string().contains("secret")));
+}
+
+#[actix_web::test]
+async fn a_4xx_is_a_no_only_in_the_attempt_that_first_sent_the_key() {
+    let (server, idempotency) = (callee(), Idempotency::memory());
+    let mut seen = Vec::new();
+    for attempt in 1..=3 {
+        let request = server.post("/answers/401").0;
+        let work = async move |own: Attempt| {
+            if attempt == 1 {
+                return Err("it failed before the call".to_owned());
+            }
+            Err::<(), _>(summary(&Call::of(&own, "pay").send(request).await))
+        };
+        let Outcome::Failed(how) = idempotency.run(Job::new("sale", 1), work).await else {
+            panic!()
+        };
+        seen.push(how);
+    }
+    assert_eq!(seen[1..], ["declined 401", "unknown 401"]);
+}
+
+#[actix_web::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn a_callee_that_is_killed_after_its_work_is_done_once() {
+    let (redis, folder) = (Redis::start().await, tempfile::TempDir::new().unwrap());
+    let url = format!("sqlite://{}/shop.sqlite?mode=rwc", folder.path().display());
+    let environment = [("REDIS_URL", &*redis.url()), ("DATABASE_URL", &url)];
+    let start = || Service::start(env!("CARGO_BIN_EXE_order_service"), &environment);
+    let survivor = start().await;
+    let database = Database::new(SqlitePool::connect(&url).await.unwrap());
+    for key in ["by-reqwest", "by-awc"] {
+        let mut doomed = start().await;
+        let balancer = Proxy::to(doomed.client.address.port()).await;
+        let (url, stop) = (
+            format!("http://127.0.0.1:{}/orders", balancer.port),
+            ("attempt-stop", "after-commit"),
+        );
+        let call = async {
+            if key == "by-awc" {
+                return Call::first(key).send_awc(awc_post(&url).insert_header(stop), "").await;
+            }
+            let client = reqwest::Client::builder().no_proxy().build().unwrap();
+            Call::first(key).send(client.post(&url).header(stop.0, stop.1)).await
+        };
+        let kill = async {
+            doomed.process.says("stopped at").await;
+            balancer.redirect(survivor.client.address.port());
+            doomed.process.kill();
+        };
+        let (Called::Done(answer), ()) = tokio::join!(call, kill) else {
+            panic!("{key} is not done")
+        };
+        assert_eq!(orders(&database, key).await, [String::from_utf8_lossy(answer.body())]);
+    }
+}
