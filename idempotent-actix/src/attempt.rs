@@ -7,6 +7,7 @@ use std::{
 };
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload};
+use futures::future::LocalBoxFuture;
 use idempotent_core::{Database, Disposition, SqlPool};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -123,17 +124,17 @@ impl Attempt {
     /// `work`'s own error, or a [`Refusal`] if the step could not be saved, breaks a limit, or
     /// belongs to an attempt that has lost its lease. Return it: no further step should run.
     /// A result that JSON cannot give back, such as NaN, also holds the key.
-    pub async fn step<T, E>(
-        &self,
-        name: &str,
-        work: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E>
+    pub fn step<'a, T, E>(
+        &'a self,
+        name: &'a str,
+        work: impl Future<Output = Result<T, E>> + 'a,
+    ) -> LocalBoxFuture<'a, Result<T, E>>
     where
-        T: Serialize + DeserializeOwned,
-        E: StepError,
+        T: Serialize + DeserializeOwned + 'a,
+        E: StepError + 'a,
     {
         let work = async { work.await.map_err(Failure::Work) };
-        self.begun().step(name, work).await.map_err(|failure| self.error_of(failure))
+        self.with_own_error(self.begun().step(name, work))
     }
 
     /// As [`step`](Self::step), for one whose failure changes nothing in what the work does next,
@@ -141,17 +142,17 @@ impl Attempt {
     ///
     /// # Errors
     /// As `step`.
-    pub async fn independent_step<T, E>(
-        &self,
-        name: &str,
-        work: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E>
+    pub fn independent_step<'a, T, E>(
+        &'a self,
+        name: &'a str,
+        work: impl Future<Output = Result<T, E>> + 'a,
+    ) -> LocalBoxFuture<'a, Result<T, E>>
     where
-        T: Serialize + DeserializeOwned,
-        E: StepError,
+        T: Serialize + DeserializeOwned + 'a,
+        E: StepError + 'a,
     {
         let work = async { work.await.map_err(Failure::Work) };
-        self.begun().independent_step(name, work).await.map_err(|failure| self.error_of(failure))
+        self.with_own_error(self.begun().independent_step(name, work))
     }
 
     /// A [`step`](Self::step) whose writes commit once in the service's own database, whatever the
@@ -174,18 +175,27 @@ impl Attempt {
     /// # Errors
     /// As `step`. `store-unavailable` if the database fails, and `not-configured` if it lacks the table.
     /// While nobody knows whether this step has committed, every further step is refused too.
-    pub async fn step_in<P: SqlPool, T, E>(
-        &self,
-        database: &Database<P>,
-        name: &str,
-        work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
-    ) -> Result<T, E>
+    pub fn step_in<'a, P: SqlPool, T, E>(
+        &'a self,
+        database: &'a Database<P>,
+        name: &'a str,
+        work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E> + 'a,
+    ) -> LocalBoxFuture<'a, Result<T, E>>
     where
-        T: Serialize + DeserializeOwned,
-        E: StepError,
+        T: Serialize + DeserializeOwned + 'a,
+        E: StepError + 'a,
     {
-        let work = async |open: &mut P::Transaction| work(open).await.map_err(Failure::Work);
-        self.begun().step_in(database, name, work).await.map_err(|failure| self.error_of(failure))
+        let work = async move |open: &mut P::Transaction| work(open).await.map_err(Failure::Work);
+        self.with_own_error(self.begun().step_in(database, name, work))
+    }
+
+    /// It is boxed so that its type does not mention `E: StepError`. rustc would report a wrong error
+    /// type once for each use of a future that did.
+    fn with_own_error<'a, T, E: StepError>(
+        &'a self,
+        step: impl Future<Output = Result<T, Failure<E>>> + 'a,
+    ) -> LocalBoxFuture<'a, Result<T, E>> {
+        Box::pin(async { step.await.map_err(|failure| self.error_of(failure)) })
     }
 
     fn error_of<E: StepError>(&self, failure: Failure<E>) -> E {

@@ -62,6 +62,14 @@ impl Steps {
         if let Some(refusal) = &self.doubt {
             return Err(refusal.clone());
         }
+        // That step's work is done, though it gave an error. Going on may be making up for it.
+        let is_unsaved_branch = |(other, stage): &(String, Stage)| {
+            *stage == Stage::Unconfirmed && other != name && !self.independent.contains(other)
+        };
+        if self.reached.iter().any(is_unsaved_branch) {
+            let cause = anyhow::anyhow!("the step `{name}` follows one that could not be saved");
+            return Err(Refusal::caused(RefusalCode::StoreUnavailable, cause));
+        }
         let counts = |step: &&Step| role == Role::Branch || !step.has_failed();
         let earlier = saved.iter().find(|step| step.name == name).filter(counts);
         let is_full = saved.len().max(self.reached.len()) >= MAX_STEPS;
