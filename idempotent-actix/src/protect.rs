@@ -8,7 +8,7 @@ use std::{panic::AssertUnwindSafe, rc::Rc};
 use actix_web::{HttpRequest, HttpResponse};
 use futures::FutureExt;
 use idempotent_core::{
-    Attempt, RefusalCode,
+    Attempt, Disposition, RefusalCode,
     adapter::{self, Answer, Ending, Finding, Policy, Response, Trace, Work, request::Identity},
 };
 
@@ -16,6 +16,7 @@ use crate::{
     context::Context,
     credentials::KeyFacts,
     detach::begin_work,
+    header::{DECLINED, IDEMPOTENT_OUTCOME, UNKNOWN},
     http::{
         extractor_errors,
         refusal::{Refusal, Stop},
@@ -92,18 +93,26 @@ impl Prepared {
         {
             self.warn_of_other_caller(request, identity);
         }
-        let (outcome, response) = match (answer?, handler.output) {
+        let answer = answer?;
+        let is_freed = matches!(answer, Answer::Ran(Disposition::Free));
+        let (outcome, response) = match (answer, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
             (_, Some(Err(refusal))) => return Err(refusal.into()),
             (_, None) => ("panicked", HttpResponse::InternalServerError().finish()),
             (Answer::Recovered, Some(Ok(found))) => ("replayed", response::mark_replayed(found)),
-            (Answer::Ran, Some(Ok(response))) => ("ran", response),
+            (Answer::Ran(fate), Some(Ok(mut response))) => {
+                if fate == Disposition::Hold {
+                    response.headers_mut().insert(IDEMPOTENT_OUTCOME, UNKNOWN);
+                }
+                ("ran", response)
+            }
             (Answer::Unprotected, Some(Ok(response))) => ("unprotected", response),
         };
         trace.answered(outcome);
         if let Some(on_success) = &self.on_success
             && let Some(request) = handler.door.request()
-            && is_success(service.status_of(&response))
+            && is_success(response.status())
+            && !(is_freed || response.headers().contains_key(IDEMPOTENT_OUTCOME))
             && !context.is_detached.get()
         {
             on_success(request, &response);
@@ -196,6 +205,16 @@ impl<D: Door> Work for HandlerWork<'_, D> {
         // One that an extractor made has been through the hook.
         if let Some(refusal) = refusal.filter(|refusal| !refusal.is_rendered()) {
             self.output = Some(Err(refusal.for_client().unwrap_or(refusal)));
+        }
+        // It is stored with the response, since a replay cannot be judged again.
+        if let Some(Ok(response)) = &mut self.output {
+            match ending {
+                Ending::Succeeded | Ending::Upgraded => {}
+                Ending::Declined | Ending::Deferred | Ending::NeverRan => {
+                    response.headers_mut().insert(IDEMPOTENT_OUTCOME, DECLINED);
+                }
+                _ => _ = response.headers_mut().insert(IDEMPOTENT_OUTCOME, UNKNOWN),
+            }
         }
         ending
     }

@@ -65,6 +65,8 @@ mod refusal;
 mod request;
 mod runtime;
 mod shape;
+// Much of what the stores share goes unused where only the one in memory is built.
+#[cfg_attr(not(feature = "redis"), allow(dead_code, unused_imports))]
 pub mod store;
 mod tasks;
 mod telemetry;

@@ -121,7 +121,8 @@ impl Server {
                     App::new().app_data(data.clone()).configure(routes.clone()).wrap(from_fn(count))
                 };
                 let server = HttpServer::new(app).workers(2).disable_signals();
-                let server = server.h1_allow_half_closed(allow_half_closed).listen(listener);
+                let server =
+                    server.h1_allow_half_closed(allow_half_closed).listen_auto_h2c(listener);
                 let server = server.unwrap().run();
                 sender.send(server.handle()).unwrap();
                 server.await.unwrap();

@@ -8,7 +8,7 @@ use actix_web::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::header::IDEMPOTENT_REPLAYED;
+use crate::header::{IDEMPOTENT_OUTCOME, IDEMPOTENT_REPLAYED};
 
 /// A whole response.
 #[derive(Clone)]
@@ -69,6 +69,10 @@ impl Answer {
 
     pub(super) fn is_replay(&self) -> bool {
         self.headers.get(IDEMPOTENT_REPLAYED).is_some_and(|value| value == "true")
+    }
+
+    pub(super) fn has_outcome(&self, outcome: HeaderValue) -> bool {
+        self.headers.get(IDEMPOTENT_OUTCOME) == Some(&outcome)
     }
 
     pub(super) fn retry_after(&self) -> Option<Duration> {

@@ -1,6 +1,7 @@
 //! What an answer says about the work. Nothing here reads a clock or sends a request.
 
 use super::answer::Answer;
+use crate::header::{DECLINED, UNKNOWN};
 
 #[derive(Debug)]
 pub(super) enum Verdict {
@@ -19,6 +20,8 @@ pub(super) enum Verdict {
 /// `is_in_doubt` if an earlier try under this key may have done the work.
 pub(super) fn on_answer(answer: &Answer, is_in_doubt: bool) -> Verdict {
     let stored = |first: Answer| match first.status() {
+        _ if first.has_outcome(UNKNOWN) => Verdict::Unknown,
+        200..=306 | 309..=399 if first.has_outcome(DECLINED) => Verdict::Declined(first),
         200..=306 | 309..=399 => Verdict::Done(first),
         400..=499 if !matches!(first.status(), 408 | 425 | 429) => Verdict::Declined(first),
         _ => Verdict::Unknown,
@@ -46,16 +49,23 @@ pub(super) fn on_answer(answer: &Answer, is_in_doubt: bool) -> Verdict {
             _ => {}
         }
     }
+    let is_handlers_no = answer.has_outcome(DECLINED);
     match answer.status() {
-        200..=299 => Verdict::Done(answer.clone()),
+        _ if answer.has_outcome(UNKNOWN) => Verdict::Doubt,
+        200..=306 | 309..=399 if is_handlers_no && !is_in_doubt => {
+            Verdict::Declined(answer.clone())
+        }
+        200..=299 if !is_handlers_no => Verdict::Done(answer.clone()),
         // A gateway's redirect to its login looks the same as a handler's to its result.
-        300..=306 | 309..=399 => Verdict::Confirm,
+        200..=306 | 309..=399 => Verdict::Confirm,
         425 | 429 => Verdict::Wait,
         // A proxy that gives up may answer 408 or 499. The 409 is `in-progress` in a service's own words.
         408 | 499 | 500.. => Verdict::Doubt,
         409 if answer.retry_after().is_some() => Verdict::Doubt,
         // An expired token or "already paid" says nothing of what the earlier try did.
         400..=499 if is_in_doubt => Verdict::Confirm,
+        // A gateway gives these without asking the service, and so does the end of a redirect.
+        401 | 403..=405 if !is_handlers_no => Verdict::Confirm,
         400..=499 => Verdict::Declined(answer.clone()),
         _ => Verdict::Unknown,
     }
@@ -69,6 +79,7 @@ mod tests {
     fn what_each_answer_means() {
         let plain = |status| Answer::new(status, [("", ""); 0], "");
         let replay = |status| Answer::new(status, [("Idempotent-Replayed", "true")], "");
+        let judged = |status, outcome| Answer::new(status, [("Idempotent-Outcome", outcome)], "");
         let refusal = |status, members: &str| {
             let kind = [("Content-Type", "Application/Problem+JSON; charset=utf-8")];
             Answer::new(status, kind, format!("{{\"code\": {members}}}"))
@@ -83,7 +94,11 @@ mod tests {
             (plain(303),                                     ["Confirm", "Confirm"]),
             (replay(303),                                    ["Done", "Done"]),
             (plain(307),                                     ["Unknown", "Unknown"]),
-            (plain(401),                                     ["Declined", "Confirm"]),
+            (plain(401),                                     ["Confirm", "Confirm"]),
+            (plain(404),                                     ["Confirm", "Confirm"]),
+            (judged(404, "declined"),                        ["Declined", "Confirm"]),
+            (judged(303, "declined"),                        ["Declined", "Confirm"]),
+            (judged(400, "unknown"),                         ["Doubt", "Doubt"]),
             (plain(402),                                     ["Declined", "Confirm"]),
             (replay(402),                                    ["Declined", "Declined"]),
             (plain(409),                                     ["Declined", "Confirm"]),

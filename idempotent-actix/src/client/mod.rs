@@ -16,6 +16,7 @@ use std::{
     time::Duration,
 };
 
+use idempotent_core::adapter;
 use tokio::time::{Instant, sleep, timeout};
 
 pub use self::answer::Answer;
@@ -195,6 +196,7 @@ impl Call {
         match &self.past {
             Past::Unsent => Ok(false),
             Past::PerhapsSent => Ok(true),
+            Past::InStep(attempt, name) if adapter::has_passed(attempt.begun(), name) => Ok(true),
             Past::InStep(attempt, name) => {
                 let mut is_first = false;
                 let note = async {

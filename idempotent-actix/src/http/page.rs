@@ -32,7 +32,7 @@ pub(crate) fn of(refusal: &Refusal) -> HttpResponse {
 
 /// A person knows nothing of keys. Reloading sends the same one, and a new form has a new one.
 fn words(code: RefusalCode) -> (&'static str, &'static str) {
-    const RELOAD: &str = "Wait a few seconds, then reload this page. That will not send it twice.";
+    const RELOAD: &str = "Wait a few seconds, then reload this page. Do not fill in a new form.";
     const ASK: &str = "Do not fill in a new form. Reload this page later, or contact support.";
     match code {
         RefusalCode::KeyMissing | RefusalCode::KeyInvalid => (

@@ -113,6 +113,11 @@ pub fn is_interrupted(attempt: &Attempt) -> bool {
     attempt.lease.live.lock().is_interrupted
 }
 
+/// Whether this attempt has got past a step of this name.
+pub fn has_passed(attempt: &Attempt, step: &str) -> bool {
+    attempt.lease.live.lock().steps.is_done(step)
+}
+
 /// Lets a job start later, and returns what makes a drain wait for it. Once a drain has begun,
 /// only a job that `is_part_of_running_work` is let in.
 pub fn admit(engine: &Engine, job: &mut Job, is_part_of_running_work: bool) -> impl Sized + use<> {

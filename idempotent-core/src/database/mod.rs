@@ -83,22 +83,37 @@ impl<P: SqlPool> Database<P> {
         served.insert(records.prefix.clone(), Arc::downgrade(records));
         if is_first {
             let shared = Arc::downgrade(&self.shared);
-            runtime
-                .spawn(runtime.restarting("purges receipts", move || keep_purging(shared.clone())));
+            let purging =
+                runtime.restarting("purges receipts", move || keep_purging(shared.clone()));
+            let (kept, records) = (self.shared.clone(), records.clone());
+            runtime.spawn(async move {
+                sleep(FIRST_PURGE_AFTER).await;
+                // A service may make a `Database` for each request. Those take turns.
+                if Arc::strong_count(&kept) == 1 && records.pace.takes_purge(PURGE_EVERY) {
+                    kept.purge().await;
+                }
+                drop((kept, records));
+                purging.await;
+            });
+        }
+    }
+}
+
+impl<P: SqlPool> Shared<P> {
+    async fn purge(&self) {
+        let all = Vec::from_iter(self.served.lock().values().filter_map(Weak::upgrade));
+        for records in all {
+            if let Err(error) = purge::purge(&self.table, &records).await {
+                tracing::warn!(error = error.to_string(), "could not purge the expired receipts");
+            }
         }
     }
 }
 
 /// It holds the pool only while it purges, and ends with the last clone of the database.
 async fn keep_purging<P: SqlPool>(database: Weak<Shared<P>>) {
-    sleep(FIRST_PURGE_AFTER).await;
     while let Some(shared) = database.upgrade() {
-        let all = Vec::from_iter(shared.served.lock().values().filter_map(Weak::upgrade));
-        for records in all {
-            if let Err(error) = purge::purge(&shared.table, &records).await {
-                tracing::warn!(error = error.to_string(), "could not purge the expired receipts");
-            }
-        }
+        shared.purge().await;
         drop(shared);
         sleep(PURGE_EVERY).await;
     }

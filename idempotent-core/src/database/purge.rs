@@ -25,7 +25,7 @@ struct Need {
 impl Need {
     fn of(found: &Stored) -> Option<Self> {
         // A key that a person has released is vacant, and its retry must still find the receipt.
-        let is_free = found.record.is_vacant() && !found.record.is_released_half_way();
+        let is_free = found.record.is_vacant() && found.record.origin.is_none();
         let since = found.record.origin.as_ref().map_or(0, |origin| origin.started);
         (!is_free).then(|| Self { left: millis(found.expires_in().min(MAX_TIME)), since })
     }

@@ -73,10 +73,15 @@ impl<P: SqlPool> Table<P> {
         P::commit(open).await
     }
 
+    /// Fails if the transaction cannot use the table.
+    pub async fn check(&self, open: &mut P::Transaction) -> Result<(), SqlError> {
+        self.run(open, Statement::Check, &[]).await.map(drop)
+    }
+
     /// Fails if the database does not answer.
     async fn exists(&self) -> Result<bool, SqlError> {
         let mut open = self.pool.begin().await?;
-        let exists = self.run(&mut open, Statement::Check, &[]).await.is_ok();
+        let exists = self.check(&mut open).await.is_ok();
         P::roll_back(open).await;
         if !exists {
             // The connection may have been what failed.

@@ -7,6 +7,7 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
+    decide::Remains,
     in_database,
     lease::{Lease, LeaseState, Phase},
     steps::{self, Role, Stage},
@@ -82,7 +83,9 @@ impl Attempt {
         };
         let live = &mut *self.lease.live.lock();
         live.derived.insert(derived);
-        live.draft.keeps_login = self.lease.credentials().declared.is_some();
+        if self.lease.credentials().declared.is_some() && live.draft.remains != Remains::Never {
+            live.draft.remains = Remains::Always;
+        }
         derived.to_string()
     }
 

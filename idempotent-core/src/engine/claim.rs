@@ -160,9 +160,11 @@ impl<'a> Claim<'a> {
             claim.may_have_landed = false;
             is_in_doubt |= claim.doubt() != Doubt::None;
         }
-        let replaced = business.as_ref().unwrap_or(&self).over.previous();
+        let Self { target, over, .. } = business.as_ref().unwrap_or(&self);
+        let is_trace =
+            |it: &Stored| it.record.is_vacant() && decide::is_trace_of(target, &it.record);
         ClaimedRecords {
-            follows_release: replaced.is_some_and(|it| it.record.is_released_half_way()),
+            follows_trace: over.previous().is_some_and(is_trace),
             since: self.since,
             key: self.record.clone(),
             business: business.map(|claim| claim.record.clone()),

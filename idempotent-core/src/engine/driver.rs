@@ -62,8 +62,8 @@ pub enum Finding {
 
 /// What the client or the consumer gets, unless it is refused.
 pub enum Answer {
-    /// The work's own output.
-    Ran,
+    /// The work's own output, and what became of its key. An unknown outcome counts as `Hold`.
+    Ran(Disposition),
     /// The work's own output, with no record behind it.
     Unprotected,
     /// The result that `recover` found.
@@ -334,20 +334,19 @@ impl<'a, W: Work> Driver<'a, W> {
             Ok(worked) => worked,
             Err(cut) => return Err(Box::pin(cancel(guard, cut)).await),
         };
-        let (ending, answer) = match worked? {
+        let (ending, fate, answer) = match worked? {
             (Finding::NotDone, ending) => {
                 count_run(&attempt, ending);
-                (ending, Answer::Ran)
+                let fate = attempt.lease.fate(ending);
+                (ending, fate, Answer::Ran(fate.into()))
             }
-            (Finding::Done, ending) => (ending, Answer::Recovered),
+            (Finding::Done, ending) => (ending, Fate::Store, Answer::Recovered),
             (Finding::Unknown, _) => {
                 attempt.uncount();
                 guard.finish(Fate::Hold, None).await;
                 return Err(Refusal::new(RefusalCode::OutcomeUnknown));
             }
         };
-        let fate =
-            if matches!(answer, Answer::Ran) { attempt.lease.fate(ending) } else { Fate::Store };
         let mut result = None;
         if fate == Fate::Store && attempt.lease.is_protected() {
             telemetry::measure_record(result.insert(self.work.result().await).size());

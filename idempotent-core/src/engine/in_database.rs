@@ -5,7 +5,11 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{decide, lease::Lease, steps};
+use super::{
+    decide::{self, Remains},
+    lease::{Lease, LeaseState},
+    steps,
+};
 use crate::{
     Disposition, Refusal, RefusalCode,
     database::{
@@ -35,13 +39,49 @@ where
     T: Serialize + DeserializeOwned,
     E: From<Refusal>,
 {
+    let mut in_flight = InFlight(Some(lease));
+    let result = find_or_commit(lease, database, name, work).await;
+    in_flight.0 = None;
+    result
+}
+
+/// A step that is dropped, as by a timeout, may be committing just then.
+struct InFlight<'a>(Option<&'a Lease>);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        if let Some(lease) = self.0 {
+            in_doubt(
+                lease,
+                table::unavailable("a step was dropped, and may have committed".into()),
+            );
+        }
+    }
+}
+
+/// The step may have committed, so the work must not go on as if it had failed.
+fn in_doubt(lease: &Lease, refusal: Refusal) -> Refusal {
+    lease.live.lock().steps.doubt = Some(refusal.clone());
+    lease.interrupt(refusal)
+}
+
+async fn find_or_commit<P: SqlPool, T, E>(
+    lease: &Lease,
+    database: &Database<P>,
+    name: &str,
+    work: impl AsyncFnOnce(&mut P::Transaction) -> Result<T, E>,
+) -> Result<T, E>
+where
+    T: Serialize + DeserializeOwned,
+    E: From<Refusal>,
+{
     let table = database.table();
     let Some(target) = lease.identity.as_ref().map(|identity| identity.authority()) else {
         return without_key(lease, table, work).await;
     };
     database.serve(&lease.records, &lease.keeper.runtime);
     let id = ReceiptId::new(target, name);
-    let since = lease.first_attempt_at().unwrap_or(0);
+    let since = lease.first_attempt_at();
     let row = Row { id: &id.text, ttl: decide::ttl(target, &lease.policy), since };
     let step = Step { lease, table, target, id: &id, row };
 
@@ -50,11 +90,11 @@ where
         match table.read(&step.row).await {
             Ok(Some(receipt)) => return Ok(step.result_in(&receipt)?),
             Ok(None) => {}
-            Err(error) => return Err(step.in_doubt(table.explain(error).await).into()),
+            Err(error) => return Err(in_doubt(lease, table.explain(error).await).into()),
         }
     }
     let open =
-        table.pool.begin().await.map_err(|error| step.in_doubt(table::unavailable(error)))?;
+        table.pool.begin().await.map_err(|error| in_doubt(lease, table::unavailable(error)))?;
     let failure = match step.commit(open, work).await {
         Ok(value) => return Ok(value),
         Err(failure) => failure,
@@ -65,7 +105,7 @@ where
         (Ok(None), Failure::Stopped(error)) => Err(error),
         (Ok(None), Failure::Sql(error)) => Err(lease.interrupt(table.explain(error).await).into()),
         (Err(error), Failure::Stopped(_)) | (Err(_), Failure::Sql(error)) => {
-            Err(step.in_doubt(table.explain(error).await).into())
+            Err(in_doubt(lease, table.explain(error).await).into())
         }
     }
 }
@@ -79,7 +119,12 @@ async fn without_key<P: SqlPool, T, E: From<Refusal>>(
     let refuse = |error| lease.interrupt(table::unavailable(error));
     let mut open = table.pool.begin().await.map_err(refuse)?;
     let value = work(&mut open).await?;
-    P::commit(open).await.map_err(refuse)?;
+    // After a statement has failed, PostgreSQL takes a commit for a rollback, and reports no error.
+    if let Err(error) = table.check(&mut open).await {
+        P::roll_back(open).await;
+        return Err(lease.interrupt(table.explain(error).await).into());
+    }
+    P::commit(open).await.map_err(|error| in_doubt(lease, table::unavailable(error)))?;
     Ok(value)
 }
 
@@ -131,20 +176,20 @@ impl<P: SqlPool> Step<'_, P> {
 
     fn result_in<T: Serialize + DeserializeOwned>(&self, receipt: &str) -> Result<T, Refusal> {
         let read = self.id.read(&self.lease.records, receipt);
-        let record = read.map_err(|error| self.in_doubt(error.into()))?;
+        let record = read.map_err(|error| in_doubt(self.lease, error.into()))?;
         if let Some(code) = decide::mismatch(self.target, &record) {
             // The store has forgotten whose key this is. A record of this request would keep them out.
-            self.lease.live.lock().overruled = Some(Disposition::Free);
+            {
+                let LeaseState { overruled, draft, .. } = &mut *self.lease.live.lock();
+                (*overruled, draft.remains) = (Some(Disposition::Free), Remains::Never);
+                if !draft.steps.is_empty() {
+                    tracing::error!("steps ran under a key that a receipt shows to be another's");
+                }
+            }
             return Err(self.lease.interrupt(Refusal::new(code)));
         }
         let response = record.response().ok_or_else(|| Refusal::new(RefusalCode::RecordUnreadable));
         let result = response.and_then(|response| results::read(response.body()?));
-        result.map_err(|refusal| self.in_doubt(refusal))
-    }
-
-    /// The step may have committed, so the work must not go on as if it had failed.
-    fn in_doubt(&self, refusal: Refusal) -> Refusal {
-        self.lease.live.lock().steps.doubt = Some(refusal.clone());
-        self.lease.interrupt(refusal)
+        result.map_err(|refusal| in_doubt(self.lease, refusal))
     }
 }

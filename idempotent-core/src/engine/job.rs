@@ -223,7 +223,7 @@ impl<W, T: Serialize + DeserializeOwned, E> Closure<W, T, E> {
 
     pub fn outcome(self, answer: Answer) -> Outcome<T, E> {
         match answer {
-            Answer::Ran | Answer::Unprotected | Answer::Recovered => self.outcome,
+            Answer::Ran(_) | Answer::Unprotected | Answer::Recovered => self.outcome,
             Answer::Replayed(response) => {
                 let result = response.body().and_then(|json| results::read(json));
                 result.map_or_else(Outcome::Refused, Outcome::Replayed)

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::{
     Core,
-    decide::{self, Draft, Ending, Fate, Trail},
+    decide::{self, Draft, Ending, Fate, Remains, Trail},
     keeper::{Due, Keeper},
     slot::Slot,
     steps::Steps,
@@ -50,8 +50,8 @@ pub(crate) struct ClaimedRecords {
     pub is_in_doubt: bool,
     /// Whether the store entered them in the index as it wrote them.
     pub are_filed: bool,
-    /// Whether the work goes on after a release, which keeps no account of earlier attempts.
-    pub follows_release: bool,
+    /// Whether one replaced what a freed key had left for its retry, which counts no attempts.
+    pub follows_trace: bool,
 }
 
 pub(crate) struct Lease {
@@ -111,12 +111,15 @@ impl Lease {
         claims: Option<(ClaimedRecords, Due)>,
     ) -> Self {
         let mut draft = Draft { number: 1, ..Draft::default() };
-        if let Some((ClaimedRecords { key, business, .. }, _)) = &claims {
+        if let Some((ClaimedRecords { key, business, follows_trace, .. }, _)) = &claims {
             let authority = business.as_ref().unwrap_or(key);
             (draft.number, draft.steps) = (authority.attempt, authority.steps.clone());
             draft.task.clone_from(&authority.task);
             draft.hold = authority.hold || key.hold;
             draft.follows_unknown = authority.follows_unknown || key.follows_unknown;
+            if *follows_trace {
+                draft.remains = Remains::Always;
+            }
         }
         let start = claims.as_ref().map_or_else(Instant::now, |(claims, _)| claims.since);
         Self {
@@ -155,16 +158,14 @@ impl Lease {
 
     /// Whether the store knows of no attempt before this one.
     pub fn is_first_attempt(&self) -> bool {
-        self.first_attempt_at().is_some() && self.authority().is_none_or(|claim| claim.attempt <= 1)
+        self.claims.as_ref().is_none_or(|(claims, _)| !claims.follows_trace)
+            && self.authority().is_none_or(|claim| claim.attempt <= 1)
     }
 
-    /// When the work began, or the task was submitted, in Unix milliseconds. `None` if that is lost.
-    pub fn first_attempt_at(&self) -> Option<u64> {
-        match &self.claims {
-            Some((claims, _)) if claims.follows_release => None,
-            Some(_) => Some(self.authority()?.origin.as_ref()?.started),
-            None => Some(table::now()),
-        }
+    /// When the work began, or the task was submitted, in Unix milliseconds.
+    pub fn first_attempt_at(&self) -> u64 {
+        let origin = self.authority().and_then(|claim| claim.origin.as_ref());
+        origin.map_or_else(table::now, |origin| origin.started)
     }
 
     pub fn is_task(&self) -> bool {

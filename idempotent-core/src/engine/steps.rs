@@ -151,6 +151,10 @@ impl Steps {
         self.reached.extend(stage.map(|stage| (name.to_owned(), stage)));
     }
 
+    pub fn is_done(&self, name: &str) -> bool {
+        self.reached.iter().any(|(reached, stage)| reached == name && *stage == Stage::Done)
+    }
+
     pub fn has_one_under_way(&self) -> bool {
         self.reached.iter().any(|(_, stage)| matches!(stage, Stage::Starting | Stage::Saving))
     }

@@ -64,6 +64,16 @@ impl Origin {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.started))
     }
 
+    /// What a freed key keeps of it: when its work began, which tells its receipts from earlier ones.
+    pub fn of_freed_key(&self) -> Self {
+        Self {
+            operation: self.operation.clone(),
+            started: self.started,
+            business: None,
+            holder: None,
+        }
+    }
+
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         put_number(out, self.started);
         put_bytes(out, self.operation.as_bytes());

@@ -118,9 +118,9 @@ pub struct Record {
     pub(crate) marks: Marks,
     /// On a record that holds: how long it is kept once a person has settled it.
     pub(crate) settled_for: Option<Duration>,
-    /// Kept only while the work is running or its outcome is unknown.
+    /// Kept until the work has finished.
     pub(crate) origin: Option<Origin>,
-    /// Kept for as long as the origin.
+    /// Kept only while the work is running or its outcome is unknown.
     pub(crate) note: Option<Note>,
     /// Whether its route asks `recover` about an unknown outcome.
     pub(crate) recovers: bool,
@@ -225,12 +225,6 @@ impl Record {
             && self.steps.is_empty()
             && self.sealed.is_none()
             && self.task.is_none()
-    }
-
-    /// Whether a request or a job was given up, or released by a person, with some of it perhaps done.
-    pub(crate) fn is_released_half_way(&self) -> bool {
-        let may_have_worked = self.follows_unknown || !self.steps.is_empty();
-        self.state == State::Released && self.task.is_none() && may_have_worked
     }
 
     /// Whether encryption has anything to hide in it.

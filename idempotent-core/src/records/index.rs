@@ -29,6 +29,19 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 pub(crate) struct Pace {
     skips_until: Mutex<Option<Instant>>,
     pub next_sweep: Mutex<Option<Instant>>,
+    last_purge: Mutex<Option<Instant>>,
+}
+
+impl Pace {
+    /// True at most once in `period`.
+    pub fn takes_purge(&self, period: Duration) -> bool {
+        let mut last = self.last_purge.lock();
+        let is_due = last.is_none_or(|at| at.elapsed() >= period);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        is_due
+    }
 }
 
 /// The index of one prefix.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use actix_web::{HttpResponse, Result, http::StatusCode, post, web};
 use idempotent_actix::{
-    Attempt, Database, Idempotency, Job, Outcome,
+    Attempt, Database, Disposition, Idempotency, Job, Outcome,
     client::{Answer, Call, Called},
     idempotent,
 };
@@ -33,6 +33,13 @@ async fn held() -> HttpResponse {
     HttpResponse::BadGateway().finish()
 }
 
+#[post("/held-with-400")]
+#[idempotent]
+async fn held_with_400(attempt: Attempt) -> HttpResponse {
+    attempt.overrule(Disposition::Hold);
+    HttpResponse::BadRequest().finish()
+}
+
 #[post("/undone")]
 #[idempotent]
 async fn undone(attempt: Attempt, runs: Runs) -> Result<HttpResponse> {
@@ -42,7 +49,7 @@ async fn undone(attempt: Attempt, runs: Runs) -> Result<HttpResponse> {
 }
 
 fn callee() -> Server {
-    Server::in_memory(|app| _ = app.service((answers, held, undone)))
+    Server::in_memory(|app| _ = app.service((answers, held, held_with_400, undone)))
 }
 
 fn summary(called: &Called) -> String {
@@ -71,6 +78,9 @@ async fn a_call_ends_in_done_declined_or_unknown_through_each_client() {
         // The first run may have paid the seller, and the second says only that it will not.
         ("/answers/502,409", "unknown 409"),
         ("/held", "unknown 409"),
+        ("/held-with-400", "unknown 409"),
+        ("/answers/404", "declined 404"),
+        ("/no-such-route", "unknown 404"),
     ] {
         let [one, two, three] = [(); 3].map(|()| callee());
         let by_hand = async |key: &str| {
@@ -150,4 +160,23 @@ async fn a_callee_that_is_killed_after_its_work_is_done_once() {
         };
         assert_eq!(orders(&database, key).await, [String::from_utf8_lossy(answer.body())]);
     }
+}
+
+#[actix_web::test]
+async fn a_redirect_that_awc_follows_is_never_a_no_and_a_call_can_be_repeated_in_one_attempt() {
+    let server = callee();
+    let request = awc::Client::new().post(format!("http://{}/answers/303", server.address));
+    assert_eq!(summary(&Call::first(new_key()).send_awc(request, "").await), "unknown 404");
+
+    let requests = [(); 2].map(|()| server.post("/answers/201").0);
+    let twice = async move |attempt: Attempt| {
+        for request in requests {
+            assert_eq!(summary(&Call::of(&attempt, "pay").send(request).await), "done 201");
+        }
+        Ok::<_, String>(())
+    };
+    assert!(matches!(
+        Idempotency::memory().run(Job::new("sale", 1), twice).await,
+        Outcome::Ran(())
+    ));
 }

@@ -276,7 +276,7 @@ async fn the_log_names_the_headers_and_never_their_values() {
         }
     }
     let text = logs.text();
-    assert_eq!(text.matches("`caller`. Nearly every header was compared").count(), 2, "{text}");
+    assert_eq!(text.matches(". Nearly every header was compared").count(), 2, "{text}");
     assert!(text.matches("cookie, x-user-id").count() == 2 && !text.contains("hunter"), "{text}");
 }
 

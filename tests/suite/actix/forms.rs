@@ -4,13 +4,16 @@ use actix_web::{
     App, HttpResponse, Responder, Result,
     cookie::Key,
     dev::Service,
+    http::StatusCode,
     post,
     test::{TestRequest, call_service, init_service},
     web::{self, Redirect},
 };
 use actix_web_flash_messages::{FlashMessage, FlashMessagesFramework, storage::CookieMessageStore};
 use futures::future::select;
-use idempotent_actix::{Idempotency, IdempotencyFilter, KeepRunning, Transaction, idempotent};
+use idempotent_actix::{
+    Attempt, Disposition, Idempotency, IdempotencyFilter, KeepRunning, Transaction, idempotent,
+};
 use idempotent_tests::{
     app::{Runs, Server},
     browser::Browser,
@@ -179,4 +182,28 @@ async fn the_tickets_example_makes_one_order_in_chromium() {
     browser.open(&format!("http://{}{}", service.client.address, form.as_str().unwrap())).await;
     browser.click("button").await;
     has_one_order().await;
+}
+
+#[tokio::test]
+async fn a_form_that_is_sent_back_and_a_redirect_that_is_judged_a_failure_get_no_message() {
+    #[post("/publish")]
+    #[idempotent(on_success = |_, _| FlashMessage::info("Accepted").send())]
+    async fn publish(attempt: Attempt, body: String) -> Result<HttpResponse> {
+        let mut response = accept(String::new()).await;
+        if body == "empty" {
+            attempt.overrule(Disposition::Free);
+        } else {
+            attempt.step("reserve", async { Result::<_>::Ok(()) }).await?;
+            response.extensions_mut().insert(StatusCode::PAYMENT_REQUIRED);
+        }
+        Ok(response)
+    }
+    let judged = Idempotency::memory()
+        .judge_by(|response| response.extensions().get().copied().unwrap_or(response.status()));
+    let server =
+        Server::start(judged, |app| _ = app.service(web::scope("").service(publish).wrap(flash())));
+    for (body, summary) in [("empty", "303"), ("unpaid", "303"), ("unpaid", "303 replay")] {
+        let reply = server.post("/publish").key("k").body("text/plain", body).send().await;
+        assert!(!has_message(&reply.is(summary)), "{body}");
+    }
 }

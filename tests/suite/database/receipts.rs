@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Duration};
 use actix_web::{Result, error::ErrorInternalServerError, post, web};
 use anyhow::anyhow;
 use idempotent_actix::{Database, Idempotency, idempotent};
-use idempotent_core::{Attempt, Engine, Job, Lookup, OnUnknown, Outcome, testing::TestStore};
+use idempotent_core::{
+    Attempt, Disposition, Engine, Job, Lookup, OnUnknown, Outcome, testing::TestStore,
+};
 use idempotent_tests::{
     app::Server,
     jobs::summary,
@@ -27,6 +29,7 @@ async fn order(
     database: web::Data<Database<SqlitePool>>,
     _body: String,
 ) -> Result<String> {
+    attempt.step("charge", async { Result::<_>::Ok(()) }).await?;
     let work = async |open: &mut _| {
         insert::<SqlitePool>(open, "http").await.map_err(ErrorInternalServerError)
     };
@@ -116,6 +119,12 @@ async fn it_outlasts_its_ttl_while_its_key_is_held_and_counts_after_the_release(
     until("the other receipt is purged", async || receipts(database).await.len() < 2).await;
     pause(2 * ttl.as_millis() as u64).await;
     assert!(engine.release(&Lookup::new("order", "held")).await.unwrap());
+    let busy = async |attempt: Attempt| {
+        attempt.overrule(Disposition::Free);
+        Err::<String, _>("busy")
+    };
+    let job = Job::new("order", "held").on_unknown(OnUnknown::Hold);
+    assert_eq!(summary(&engine.run(job, busy).await), "failed");
     assert_eq!(vec![ran(run("held").await)], orders(database, "held").await);
 }
 
@@ -225,4 +234,46 @@ async fn a_fault_that_no_retry_mends_is_not_configured_and_names_its_fix() {
     says("SET LOCAL search_path = tenant", "`search_path`").await;
     says("INSERT INTO once VALUES (1), (1)", "refused the commit").await;
     assert!(receipts(database).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_key_that_was_freed_half_way_gets_none_from_its_earlier_use() {
+    let (database, engine) = (&shop(in_memory().await).await, forgetful());
+    let run = async |millis, is_busy| {
+        let work = async |attempt: Attempt| {
+            attempt.step("reserve", async { anyhow::Ok(()) }).await?;
+            if is_busy {
+                attempt.overrule(Disposition::Free);
+                anyhow::bail!("busy");
+            }
+            step(&attempt, database, "daily").await
+        };
+        engine.run(Job::new("order", 1).ttl(Duration::from_millis(millis)), work).await
+    };
+    ran(run(1, false).await);
+    pause(20).await;
+    assert_eq!(summary(&run(60_000, true).await), "failed");
+    ran(run(60_000, false).await);
+    assert_eq!(orders(database, "daily").await.len(), 2);
+}
+
+#[tokio::test]
+async fn no_step_follows_one_that_was_dropped_in_flight() {
+    let database = &shop(in_memory().await).await;
+    let work = async |attempt: Attempt| {
+        let hangs = async |_: &mut _| std::future::pending::<anyhow::Result<()>>().await;
+        let book = attempt.step_in(database, "book", hangs);
+        assert!(tokio::time::timeout(Duration::from_millis(50), book).await.is_err());
+        attempt.step("refund", async { anyhow::Ok(()) }).await
+    };
+    let outcome = forgetful().run(Job::new("order", 1), work).await;
+    assert!(format!("{outcome:?}").contains("may have committed"), "{outcome:?}");
+}
+
+#[tokio::test]
+async fn a_database_that_is_made_for_one_request_purges_too() {
+    let (lasting, engine) = (shop(in_memory().await).await, forgetful());
+    let work = async |it| step(&it, &Database::new(lasting.pool().clone()), "once").await;
+    ran(engine.run(Job::new("order", 1).ttl(Duration::from_millis(1)), work).await);
+    until("it is purged", async || receipts(&lasting).await.is_empty()).await;
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::{
     RefusalCode,
     policy::FOR_PARENT,
-    record::{Record, Response, Revision, State, VACANT_FOR},
+    record::{Origin, Record, Response, Revision, State, VACANT_FOR},
     store::Stored,
     tasks::decide::released,
 };
@@ -68,6 +68,7 @@ pub fn settled(old: &Record, token: u64, settlement: &Settlement) -> (Record, Du
             steps: old.steps.clone(),
             retention: keep,
             follows_unknown: true,
+            origin: old.origin.as_ref().map(Origin::of_freed_key),
             ..old.successor(revision, State::Released)
         },
     };

@@ -134,8 +134,11 @@ pub(crate) fn claim(
         record.follows_unknown = old.follows_unknown || is_in_doubt;
         record.hold |= is_unknown && old.hold;
         started = old.origin.as_ref().map_or(started, |origin| origin.started);
-    } else if let Some(freed) = previous.filter(|it| is_same_declared_caller(target, &it.record)) {
-        record.checks = freed.record.checks;
+    } else if let Some(freed) = previous.filter(|it| is_trace_of(target, &it.record)) {
+        if is_same_declared_caller(target, &freed.record) {
+            record.checks = freed.record.checks;
+        }
+        started = freed.record.origin.as_ref().map_or(started, |origin| origin.started);
     }
     record.business_key.clone_from(business_key);
     (record.marks, record.recovers) = (*marks, policy.recovers);
@@ -145,12 +148,18 @@ pub(crate) fn claim(
     record
 }
 
+/// Whether a freed key's record was left for this request's retry: to say when its work began, or
+/// which login its derived keys rest on.
+pub(crate) fn is_trace_of(target: &Target, record: &Record) -> bool {
+    record.state == State::Released
+        && mismatch(target, record).is_none()
+        && (record.origin.is_some() || is_same_declared_caller(target, record))
+}
+
 /// Such a caller's token may change between tries, while their derived keys must not.
 fn is_same_declared_caller(target: &Target, record: &Record) -> bool {
     let declared = target.marks.credentials.declared;
-    declared.is_some()
-        && declared == record.marks.credentials.declared
-        && mismatch(target, record).is_none()
+    declared.is_some() && declared == record.marks.credentials.declared
 }
 
 /// Sets how long an unfinished record is kept once its lease is over.
@@ -275,6 +284,16 @@ pub(crate) enum Fate {
     Hold,
 }
 
+impl From<Fate> for Disposition {
+    fn from(fate: Fate) -> Self {
+        match fate {
+            Fate::Store => Self::Store,
+            Fate::Free => Self::Free,
+            Fate::Unknown | Fate::Hold => Self::Hold,
+        }
+    }
+}
+
 /// What an attempt's steps say about its work.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Trail {
@@ -322,12 +341,26 @@ pub(crate) fn state_after(
     match (fate, result) {
         (Fate::Store, Some(result)) => Some(State::Finished(result)),
         (Fate::Free, _) if !is_last => {
-            let has_something_to_keep =
-                tries.is_some() || !draft.steps.is_empty() || draft.keeps_login;
-            has_something_to_keep.then_some(State::Released)
+            let is_kept = match draft.remains {
+                Remains::IfStepsAreSaved => !draft.steps.is_empty(),
+                Remains::Always => true,
+                Remains::Never => false,
+            };
+            (is_kept || tries.is_some()).then_some(State::Released)
         }
         _ => Some(State::Unknown),
     }
+}
+
+/// Whether a record stays when its key is freed.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Remains {
+    #[default]
+    IfStepsAreSaved,
+    /// Its retry needs it, as [`is_trace_of`] says.
+    Always,
+    /// The key has turned out to be another's, whom it must not keep out.
+    Never,
 }
 
 /// What the next write of an attempt will say, in each of its records.
@@ -336,8 +369,7 @@ pub(crate) struct Draft {
     pub number: u32,
     pub hold: bool,
     pub follows_unknown: bool,
-    /// Whether a freed key must still tell its retry which login its derived keys rest on.
-    pub keeps_login: bool,
+    pub remains: Remains,
     /// The sequence number of the latest write.
     pub sequence: u32,
     pub steps: Vec<Step>,
@@ -369,6 +401,8 @@ pub(crate) fn next(
             true => old.clone(),
             false => origin(identity, target, &record, old.started),
         });
+    } else if record.state == State::Released {
+        record.origin = claim.origin.as_ref().map(Origin::of_freed_key);
     }
     record
 }
