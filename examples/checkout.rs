@@ -13,7 +13,7 @@ use actix_web::{
     App, FromRequest, HttpRequest, HttpResponse, HttpServer, Result, dev::Payload,
     error::ErrorUnauthorized, get, post, rt::time::sleep, web,
 };
-use idempotent_actix::{Attempt, Dashboard, Idempotency, KeyState, Lookup, Task, idempotent};
+use idempotent_actix::{Attempt, Dashboard, Idempotency, KeyState, Lookup, Sent, Task, idempotent};
 use serde::{Deserialize, Serialize};
 
 const HINTS: &str = r#"
@@ -23,6 +23,7 @@ Meanwhile kill this server, and start it again with the same command:
   kill -9 PID
 It ships the order without a second charge. The 202's Location has the result, and URL/idempotency the task.
 The item "unicorn" is out of stock, and is refunded.
+With "card": "pending", the order waits ten minutes for the provider's webhook, and this server prints how to send that.
 "#;
 
 /// Stands in for a real session.
@@ -44,6 +45,23 @@ impl FromRequest for User {
 struct Order {
     item: String,
     cents: u64,
+    #[serde(default)]
+    card: Card,
+}
+
+#[derive(Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Card {
+    #[default]
+    Good,
+    Pending,
+}
+
+/// What the provider sends once a pending charge has gone through.
+#[derive(Deserialize, Serialize)]
+struct Paid {
+    user: String,
+    order: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -51,6 +69,7 @@ struct Order {
 enum Receipt {
     Shipped,
     Refunded,
+    Unpaid,
 }
 
 type Checkout = web::Data<Task<Order, Receipt>>;
@@ -67,9 +86,15 @@ async fn reserve(item: &str) -> anyhow::Result<bool> {
 }
 
 /// "Out of stock" is a step's result, so every attempt takes the same branch. An `Err` is tried again.
-async fn place(attempt: Attempt, Order { item, cents }: Order) -> anyhow::Result<Receipt> {
+async fn place(attempt: Attempt, Order { item, cents, card }: Order) -> anyhow::Result<Receipt> {
     let step = |name, what| attempt.step(name, call_provider(what, attempt.derived_key(name)));
     step("charge", format!("Charged {cents} cents")).await?;
+    if card == Card::Pending
+        && attempt.signal::<Paid>("paid", Duration::from_mins(10)).await?.is_none()
+    {
+        step("cancel", "Cancelled the charge".into()).await?;
+        return Ok(Receipt::Unpaid);
+    }
     if attempt.step("reserve", reserve(&item)).await? {
         step("ship", format!("Shipped {}", item.escape_debug())).await?;
         Ok(Receipt::Shipped)
@@ -82,6 +107,7 @@ async fn place(attempt: Attempt, Order { item, cents }: Order) -> anyhow::Result
 #[post("/api/orders")]
 #[idempotent(caller = user.id)]
 async fn order(
+    request: HttpRequest,
     user: User,
     attempt: Attempt,
     order: web::Json<Order>,
@@ -89,11 +115,28 @@ async fn order(
 ) -> Result<HttpResponse> {
     let (checkout, id) = (checkout.caller(&user.id), attempt.derived_key("checkout"));
     checkout.note((&order.item, order.cents)).submit(&id, &order).await?;
+    if order.card == Card::Pending {
+        let paid = serde_json::to_string(&Paid { user: user.id.clone(), order: id.clone() })?;
+        let address = request.app_config().local_addr();
+        println!(
+            "The card is pending. Send its webhook:\n  curl http://{address}/webhooks/paid --json '{}'",
+            paid.replace('\'', r"\u0027")
+        );
+    }
     Ok(match checkout.wait(&id, Duration::from_secs(1)).await? {
         Some(receipt) => HttpResponse::Created().json(receipt),
         None => HttpResponse::Accepted()
             .insert_header(("Location", format!("/api/orders/{id}")))
             .finish(),
+    })
+}
+
+/// A real one checks the provider's signature first, as the example `webhook` does.
+#[post("/webhooks/paid")]
+async fn webhook(paid: web::Json<Paid>, checkout: Checkout) -> Result<&'static str> {
+    Ok(match checkout.caller(&paid.user).send(&paid.order, "paid", &*paid).await? {
+        Sent::Accepted => "The order goes on.\n",
+        Sent::TooLate => "The order has ended without this payment, so refund it.\n",
     })
 }
 
@@ -143,7 +186,7 @@ async fn main() -> anyhow::Result<()> {
         App::new()
             .app_data(web::Data::new(idempotency.clone()))
             .app_data(checkout.clone())
-            .service((order, result))
+            .service((order, result, webhook))
             .service(
                 Dashboard::new("/idempotency", idempotency.clone(), common::staff)
                     .reference("POST /api/orders", "checkout")

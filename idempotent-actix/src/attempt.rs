@@ -4,6 +4,7 @@ use std::{
     fmt,
     future::{Ready, ready},
     rc::Rc,
+    time::{Duration, SystemTime},
 };
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload};
@@ -81,7 +82,8 @@ impl Attempt {
         self.begun().key()
     }
 
-    /// Which attempt this is, from 1. A key that was freed without steps starts again at 1.
+    /// Which attempt this is, from 1. A key that was freed without steps starts again at 1. A task's
+    /// waits do not count.
     pub fn number(&self) -> u32 {
         self.begun().number()
     }
@@ -187,6 +189,51 @@ impl Attempt {
     {
         let work = async move |open: &mut P::Transaction| work(open).await.map_err(Failure::Work);
         self.with_own_error(self.begun().step_in(database, name, work))
+    }
+
+    /// Lets a task go on after `time`, on any server. Meanwhile it is only in the store.
+    ///
+    /// The time is saved under `name`, which counts as a step's, so a crash neither restarts nor
+    /// shortens it. Steps that are in flight beside it end first. The task then starts again from
+    /// its top, and skips its saved steps and this wait. A time over 3650 days counts as that.
+    ///
+    /// # Errors
+    /// `not-configured` in a handler or a job, inside a step, after the transaction has begun, or
+    /// beside another wait. Otherwise as [`step`](Self::step).
+    pub async fn sleep(&self, name: &str, time: Duration) -> Result<(), Refusal> {
+        Ok(self.begun().sleep(name, time).await?)
+    }
+
+    /// As [`sleep`](Self::sleep), until a time by the clock of the server that first gets here.
+    ///
+    /// # Errors
+    /// As `sleep`.
+    pub async fn sleep_until(&self, name: &str, time: SystemTime) -> Result<(), Refusal> {
+        Ok(self.begun().sleep_until(name, time).await?)
+    }
+
+    /// As [`sleep`](Self::sleep), until a value is [sent](idempotent_core::Task::send) to this task under
+    /// `name`. `None` if there is none after `limit`. Every later attempt gets the same answer.
+    ///
+    /// # Errors
+    /// As `sleep`. `record-unreadable` if the value is not a `T`.
+    pub async fn signal<T>(&self, name: &str, limit: Duration) -> Result<Option<T>, Refusal>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        Ok(self.begun().signal(name, limit).await?)
+    }
+
+    /// Says that the `Err` that follows means "nothing happened; try again after `time`", as a 429 does.
+    ///
+    /// It costs a task no attempt, and does not park one that holds. The task waits at least a second,
+    /// and longer where many were turned away with it. It is parked once its
+    /// [`retry_for`](idempotent_core::TaskBuilder::retry_for) is over. Call it inside the step that was turned
+    /// away, or right after it. If another step has failed too, the `Err` counts as any other.
+    ///
+    /// In a handler or a job it does nothing but log the fix.
+    pub fn retry_after(&self, time: Duration) {
+        self.begun().retry_after(time);
     }
 
     /// It is boxed so that its type does not mention `E: StepError`. rustc would report a wrong error

@@ -129,6 +129,26 @@ impl Idempotency {
         })
     }
 
+    /// For a test: runs each task that is due, and returns once all have ended, are parked, or wait.
+    ///
+    /// # Errors
+    /// If the store fails.
+    #[cfg(feature = "testing")]
+    pub async fn run_due_tasks(&self) -> Result<(), Refusal> {
+        Ok(self.settings.engine.run_due_tasks().await?)
+    }
+
+    /// For a test: runs the tasks until each has ended or is parked, and advances the clock of this
+    /// service's `store` whenever all of them wait. A signal that has not been sent reaches its limit,
+    /// and results expire as their time passes.
+    ///
+    /// # Errors
+    /// If the store fails.
+    #[cfg(feature = "testing")]
+    pub async fn finish_tasks(&self, store: &crate::testing::TestStore) -> Result<(), Refusal> {
+        Ok(self.settings.engine.finish_tasks(store).await?)
+    }
+
     /// Looks a key up. `None` if it was never used, was freed, or has expired.
     ///
     /// # Errors

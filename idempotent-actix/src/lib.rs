@@ -102,7 +102,8 @@ pub use idempotent_core::MemcachedStore;
 pub use idempotent_core::testing;
 pub use idempotent_core::{
     AddressError, Advice, Database, Dialect, Disposition, Erasure, Event, EventKind, Job, KeyState,
-    KeyStatus, Lookup, MemoryStore, OnUnknown, RefusalCode, SqlError, SqlPool, Unfinished, store,
+    KeyStatus, Lookup, MemoryStore, OnUnknown, RefusalCode, Sent, SqlError, SqlPool, TaskFailure,
+    Unfinished, Waiting, WaitsFor, store,
 };
 #[cfg(feature = "encryption")]
 pub use idempotent_core::{Keyring, KeyringError};

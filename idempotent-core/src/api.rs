@@ -30,7 +30,7 @@ use crate::{
     record::results::{self, Readers},
     records::{Records, lookup::Lookup, moving::Old},
     store::{Store, StoreError, Wanted, address::AddressError, connect},
-    tasks::{kind::Roster, poll::Host, task::TaskBuilder},
+    tasks::{builder::TaskBuilder, kind::Roster, poll::Host},
     telemetry::Trace,
 };
 

@@ -31,6 +31,7 @@
 //! | Handle a message once | [`Engine::run`], with a [`Job`] |
 //! | Finish accepted work when its server dies | [`Engine::task`], which declares a [`Task`] |
 //! | Let a later attempt skip what is done | [`Attempt::step`] |
+//! | Wait for days, or for a webhook | [`Attempt::sleep`] and [`Attempt::signal`] |
 //! | Commit your own writes once | [`Attempt::step_in`], with a [`Database`] |
 //! | Settle stuck work | [`Engine::held`], or the `Dashboard` of `idempotent-actix` |
 //! | Move a live service to another store | [`Engine::moving_from`] |
@@ -91,7 +92,7 @@ pub use self::{
     admin::{
         erasure::Erasure,
         history::{Event, EventKind},
-        status::{KeyState, KeyStatus, Unfinished},
+        status::{KeyState, KeyStatus, Unfinished, Waiting, WaitsFor},
     },
     api::Engine,
     database::{Database, Dialect, SqlError, SqlPool},
@@ -103,7 +104,7 @@ pub use self::{
     records::lookup::Lookup,
     refusal::{Refusal, RefusalCode},
     store::{address::AddressError, memory::MemoryStore},
-    tasks::task::{Task, TaskBuilder},
+    tasks::{builder::TaskBuilder, hooks::TaskFailure, send::Sent, task::Task},
 };
 #[cfg(feature = "postgres")]
 pub use self::{engine::transaction::Transaction, store::postgres::PostgresStore};

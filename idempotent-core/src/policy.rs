@@ -12,6 +12,10 @@ pub(crate) const MAX_TIME: Duration = Duration::from_secs(3650 * DAY.as_secs());
 /// finds out sooner whether that is needed.
 pub(crate) const FOR_PARENT: Duration = Duration::from_secs(90 * DAY.as_secs());
 
+/// A task that waits expires this much later than its time would have it. So a release that knows no
+/// waits never finds it due.
+pub(crate) const FOR_WAIT: Duration = MAX_TIME;
+
 /// What happens to a key after a crash, a panic, or an error that is not stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -66,6 +70,8 @@ pub struct Policy {
     pub reserves_connection: bool,
     /// After how many attempts a task is parked.
     pub attempts: u32,
+    /// For how long a task's step is tried, before the task is parked.
+    pub retry_for: Duration,
 }
 
 impl Policy {
@@ -85,6 +91,7 @@ impl Policy {
         is_admitted: false,
         reserves_connection: false,
         attempts: 10,
+        retry_for: DAY,
     };
 
     /// The most of a response that is stored, by default.
@@ -104,6 +111,7 @@ impl Policy {
         check("max_run", self.max_run.unwrap_or(MAX_TIME), 1)?;
         check("overdue_after", self.overdue_after, 1)?;
         check("max_hold", self.max_hold, 1)?;
+        check("retry_for", self.retry_for, 1)?;
         check("wait", self.wait, 0)
     }
 

@@ -26,12 +26,11 @@ impl Trace {
         Self { span }
     }
 
-    /// For an attempt at a task. It follows from the span of its submit, which has the same record.
-    pub(crate) fn of_task(id: &RecordId, attempt: u32, submit: &Span) -> Self {
+    /// For an attempt at a task. The span of its submit has the same record.
+    pub(crate) fn of_task(id: &RecordId, attempt: u32) -> Self {
         let span = if_wanted(
             || tracing::info_span!(parent: None, "task", operation = id.operation(), record = ?id, attempt),
         );
-        span.follows_from(submit);
         Self { span }
     }
 

@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use idempotent_tests::process::Service;
+use idempotent_actix::{Attempt, Lookup};
+use idempotent_tests::{pause, process::Service, until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -162,5 +163,40 @@ async fn the_release_passes_over_fields_bytes_and_lists_that_it_does_not_know() 
         };
         let kept = place.rows().await.as_array().unwrap().iter().filter(has_field).count();
         assert_eq!(kept, rows.as_array().unwrap().len(), "it dropped an unknown field");
+    }
+}
+
+#[tokio::test]
+async fn the_release_leaves_a_waiting_task_alone_and_reads_it() {
+    let wait = async |attempt: Attempt, _: String| {
+        attempt.sleep("moment", LEASE).await?;
+        anyhow::Ok(json!(attempt.signal::<u32>("paid", 100 * LEASE).await?))
+    };
+    for place in Place::each_with_tasks().await {
+        let lookup = Lookup::new("order", "waits").caller("waits");
+        let start = async || {
+            let idempotency = place.idempotency().await;
+            (idempotency.task("order", wait).start().caller("waits"), idempotency)
+        };
+        let (task, first) = start().await;
+        task.submit("waits", &"waits".to_owned()).await.unwrap();
+        let sleeps = async || first.status(&lookup).await.unwrap().unwrap().waiting.is_some();
+        until("it sleeps", sleeps).await;
+        assert!(first.drain(LEASE).await);
+        place.pass(2 * LEASE).await;
+
+        // Its list of held keys walks the store, and its repeat of the submit writes an entry.
+        let old = Version::Release.start(&place, "second", NAMES).await;
+        assert_eq!(get(&old.client, "/held").await, json!([]));
+        for order in ["order/waits", "order/later"] {
+            act(&old.client, order, "submit").await;
+        }
+        result_of(&old.client, "order/later").await;
+        pause(1500).await;
+        assert_eq!(get(&old.client, "/tasks/order/waits").await["state"], "waiting");
+
+        let (task, _second) = start().await;
+        task.send("waits", "paid", &7).await.unwrap();
+        assert_eq!(result_of(&old.client, "order/waits").await, 7);
     }
 }

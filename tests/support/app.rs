@@ -121,6 +121,7 @@ impl Server {
                     App::new().app_data(data.clone()).configure(routes.clone()).wrap(from_fn(count))
                 };
                 let server = HttpServer::new(app).workers(2).disable_signals();
+                #[allow(deprecated, reason = "the least actix-web needs it for HTTP/2")]
                 let server =
                     server.h1_allow_half_closed(allow_half_closed).listen_auto_h2c(listener);
                 let server = server.unwrap().run();

@@ -63,6 +63,22 @@ async fn submit(order: web::Path<u64>, task: web::Data<Task<u64, bool>>) -> Resu
     Ok(HttpResponse::Accepted().finish())
 }
 
+/// Waits for its payment, and then for a moment. Gives whether it was paid out.
+async fn payout(attempt: Attempt, order: u64, ledger: &File) -> anyhow::Result<bool> {
+    let call = async |step| {
+        { ledger }
+            .write_all(format!("{step}-{order} {}\n", attempt.derived_key(step)).as_bytes())?;
+        pause(60).await;
+        anyhow::Ok(step == "pay")
+    };
+    attempt.step("authorise", call("authorise")).await?;
+    if attempt.signal::<u64>("paid", Duration::from_secs(2)).await? != Some(order) {
+        return attempt.step("cancel", call("cancel")).await;
+    }
+    attempt.sleep("cooling-off", Duration::from_secs(1)).await?;
+    attempt.step("pay", call("pay")).await
+}
+
 struct Unanswered;
 
 impl Drop for Unanswered {
@@ -91,6 +107,9 @@ async fn main() -> anyhow::Result<()> {
     let task = idempotency.task("checkout", async move |it, order| checkout(it, order, &own).await);
     let task = task.lease(Duration::from_secs(2)).concurrency(env::var("TASKS").map_or(0, |_| 8));
     let task = web::Data::new(task.start());
+    let own = ledger.clone();
+    let payouts = idempotency.task("payout", async move |it, order| payout(it, order, &own).await);
+    payouts.lease(Duration::from_secs(2)).concurrency(env::var("PAYOUTS").map_or(0, |_| 8)).start();
     let stop = idempotency.drain_on_signal(Duration::from_secs(20));
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("Listening on http://{}", listener.local_addr()?);

@@ -74,5 +74,6 @@ mod pages {
         tasks: "docs/tasks.md",
         testing: "docs/testing.md",
         transactions: "docs/transactions.md",
+        waits: "docs/waits.md",
     }
 }

@@ -111,9 +111,8 @@ impl<'a> Desk<'a> {
     ) -> Result<Vec<(String, Unfinished)>, Refusal> {
         let (records, from) =
             (&*self.admin.records, Entry::from_hex(from).unwrap_or(Entry::first_of(0)));
-        let kinds =
-            listings::kinds(self.admin).await?.into_iter().filter(|(list, _)| *list >= from.list);
-        let starts = Vec::from_iter(kinds.map(|(list, _)| from.max(Entry::first_of(list))));
+        let lists = listings::lists_of_tasks(self.admin).await?.split_off(&from.list);
+        let starts = Vec::from_iter(lists.into_iter().map(|list| from.max(Entry::first_of(list))));
         let entries = stream::iter(starts).flat_map(|from| records.index().entries(from));
         let tasks = read_each(entries, |(entry, _)| async move {
             Ok(look_at(records, entry).await?.map(|task| (entry.to_hex(), task)))

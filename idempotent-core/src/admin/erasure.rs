@@ -15,10 +15,10 @@ use super::{
 };
 use crate::{
     Refusal,
-    record::new_token,
+    record::{Remark, new_token},
     records::MAX_RACES,
     request::value::Caller,
-    store::{Listing, RecordId, StoreError, Stored, Wanted},
+    store::{Action, Listing, Purpose, RecordId, StoreError, Stored, Wanted},
 };
 
 /// What an erasure has done, and what it could not yet.
@@ -111,6 +111,10 @@ async fn visit(
         let Some(found) = admin.records.get(&id).await? else { return Ok(None) };
         let marked = found.record.marks.caller.zip(found.record.checks.map(|it| it.fingerprint));
         let Some(caller) = listing.caller_of(marked) else { return Ok(None) };
+        if found.record.remark == Some(Remark::Signal) {
+            let is_erased = erase_signal(admin, &id, &found, erases).await?;
+            return Ok(is_erased.then_some(Visited { caller, is_erased, left: None }));
+        }
         let (new, is_held) = match on_erasure(&found, new_token(SystemTime::now())) {
             Erasing::Nothing => return Ok(None),
             Erasing::Leave => {
@@ -135,4 +139,21 @@ async fn visit(
         return Ok(Some(Visited { caller, is_erased: true, left }));
     }
     Err(StoreError::unavailable("a record keeps changing hands"))
+}
+
+/// One whose task has not ended stays, as that task's input does.
+async fn erase_signal(
+    Admin { records, .. }: &Admin,
+    id: &RecordId,
+    signal: &Stored,
+    erases: bool,
+) -> Result<bool, StoreError> {
+    if let Some(task) = signal.record.parent {
+        let task = records.get(&RecordId::from_hash(&records.prefix, task)).await?;
+        if task.is_some_and(|it| it.record.task.is_some()) {
+            return Ok(false);
+        }
+    }
+    let delete = Action::Delete(Some(signal.record.revision));
+    Ok(!erases || records.call(id, delete, Purpose::Other, None).await?.changed)
 }

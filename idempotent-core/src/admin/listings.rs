@@ -1,7 +1,7 @@
 //! Lists of unfinished work: all of it by a walk, and what needs a person from the index.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     future::ready,
 };
 
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     records::{
         Records,
-        entries::{About, HOLDS, KINDS},
+        entries::{About, HOLDS, KINDS, Lists},
         index::STRANDED_AFTER,
     },
     store::{
@@ -46,10 +46,14 @@ pub(crate) fn watched(admin: &Admin) -> Described<'_> {
         let mut all =
             of_list(records, Entry::first_of(HOLDS)).chain(overdue_tasks(records)).boxed();
         for (list, _) in kinds(admin).await?.into_iter().filter(|(_, is_taken)| !is_taken) {
-            let stranded =
-                |task: Unfinished| ready(Ok(task.stranded_if_due_before(-due_in(STRANDED_AFTER))));
-            all =
-                all.chain(of_list(records, Entry::first_of(list)).try_filter_map(stranded)).boxed();
+            let (Lists { first, waited, .. }, limit) = (Lists::of(list), -due_in(STRANDED_AFTER));
+            // Those that sleep may be millions, so only the records of those that are due are read.
+            let woken = records.index().entries(Entry::first_of(waited));
+            let woken = woken.try_filter(move |(_, due_in)| ready(*due_in < limit));
+            let woken = read_each(woken, move |(entry, _)| look_at(records, entry));
+            let tasks = of_list(records, Entry::first_of(first)).chain(woken);
+            let stranded = move |task: Unfinished| ready(Ok(task.stranded_if_due_before(limit)));
+            all = all.chain(tasks.try_filter_map(stranded)).boxed();
         }
         Ok::<_, StoreError>(once_each(all))
     };
@@ -85,10 +89,16 @@ pub(crate) async fn kinds(admin: &Admin) -> Result<BTreeMap<List, bool>, StoreEr
     Ok(kinds)
 }
 
+/// The lists that tasks are in, in order.
+pub(crate) async fn lists_of_tasks(admin: &Admin) -> Result<BTreeSet<List>, StoreError> {
+    let kinds = kinds(admin).await?.into_keys().map(Lists::of);
+    Ok(kinds.flat_map(|lists| [lists.first, lists.waited]).collect())
+}
+
 /// How many tasks could start now.
 pub(crate) async fn tasks_due(admin: &Admin) -> Result<u64, StoreError> {
     let mut due = 0;
-    for (list, _) in kinds(admin).await? {
+    for list in lists_of_tasks(admin).await? {
         due += admin.records.index().ask(Op::Count(list), Purpose::Other).await?.count;
     }
     Ok(due)

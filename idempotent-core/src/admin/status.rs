@@ -1,13 +1,17 @@
 //! What support staff and reconcilers are told about a key.
 
-use std::{fmt, time::SystemTime};
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use crate::{
+    engine::decide::task::tries,
     policy::FOR_PARENT,
-    record::{BusinessRecord, Response, Revision, State, holders_id, results},
+    record::{BusinessRecord, Response, Revision, State, Wait, holders_id, results},
     records::lookup::Lookup,
     request::{checks::Checks, source::Secret},
     store::{Owner, RecordId, Stored, index::DueIn},
@@ -27,13 +31,59 @@ pub enum KeyState {
     /// The last attempt died, panicked or ended in an error that was not stored. A task in this state
     /// is parked.
     Unknown,
-    /// A task waits for its first attempt, or its next.
+    /// A task waits for its first attempt, or its next. [`KeyStatus::waiting`] says why.
     Waiting,
+}
+
+/// What a task waits for, and until when.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// What for. It serializes as `for`, with any `name` beside it.
+    #[serde(flatten)]
+    pub what: WaitsFor,
+    /// When it is due, or its signal's limit. It has passed for a task that only lacks a server.
+    #[serde(serialize_with = "time")]
+    pub until: SystemTime,
+}
+
+/// Why a task does not run now.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase", tag = "for", content = "name")]
+#[non_exhaustive]
+pub enum WaitsFor {
+    /// A server that declares it and has room.
+    Turn,
+    /// Its next try, after a failure or a `retry_after`.
+    Retry,
+    /// The end of the sleep with this name.
+    Sleep(String),
+    /// The signal with this name.
+    Signal(String),
+}
+
+impl Waiting {
+    fn of(stored: &Stored, now: SystemTime) -> Self {
+        let record = &stored.record;
+        let was_turned_away = record.task.as_ref().is_some_and(|it| it.pauses.deferrals > 0);
+        let what = match record.wait().cloned() {
+            Some(Wait::Sleep(name)) => WaitsFor::Sleep(name),
+            Some(Wait::Signal(name)) => WaitsFor::Signal(name),
+            None if was_turned_away || tries(record) > 0 => WaitsFor::Retry,
+            None => WaitsFor::Turn,
+        };
+        Self { what, until: shifted(now, stored.due_in()) }
+    }
+}
+
+fn shifted(now: SystemTime, by: DueIn) -> SystemTime {
+    let time = Duration::from_millis(by.unsigned_abs());
+    if by < 0 { now.checked_sub(time) } else { now.checked_add(time) }.unwrap_or(now)
 }
 
 /// What is known about a key. It holds no response body and no step's result.
 ///
-/// Two are equal whatever their expiry, which differs a little with each reading.
+/// Two are equal whatever their times, which differ a little with each reading.
 #[derive(Clone, Debug, Eq, Serialize)]
 #[non_exhaustive]
 pub struct KeyStatus {
@@ -48,6 +98,13 @@ pub struct KeyStatus {
     /// When the record expires, and its key would run again. It serializes as RFC 3339.
     #[serde(serialize_with = "time")]
     pub expires_at: SystemTime,
+    /// What a task that is [`KeyState::Waiting`] waits for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Waiting>,
+    /// Why an unfinished task's last attempt failed, or why it is parked. It is not serialized, since
+    /// it may not be for the task's client to see.
+    #[serde(skip)]
+    pub last_error: Option<String>,
 }
 
 impl KeyStatus {
@@ -68,18 +125,22 @@ impl KeyStatus {
         };
         Self {
             state,
-            attempt: record.attempt,
+            attempt: record.counted_attempt(),
             last_step: record.finished_steps().next_back().map(str::to_owned),
             response_status: record.response().map(Response::status),
             expires_at: now.checked_add(left).unwrap_or(now),
+            waiting: (state == KeyState::Waiting).then(|| Waiting::of(stored, now)),
+            last_error: record.task.as_ref().map(|it| it.error.clone()).filter(|it| !it.is_empty()),
         }
     }
 }
 
 impl PartialEq for KeyStatus {
     fn eq(&self, other: &Self) -> bool {
-        (self.state, self.attempt, &self.last_step, self.response_status)
-            == (other.state, other.attempt, &other.last_step, other.response_status)
+        let waits_for = |it: &Self| it.waiting.as_ref().map(|waiting| waiting.what.clone());
+        (waits_for(self), &self.last_error) == (waits_for(other), &other.last_error)
+            && (self.state, self.attempt, &self.last_step, self.response_status)
+                == (other.state, other.attempt, &other.last_step, other.response_status)
     }
 }
 
@@ -120,6 +181,8 @@ pub struct Unfinished {
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "optional_time")]
     next_try_at: Option<SystemTime>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    waits_for: Option<WaitsFor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<Value>,
     #[serde(skip)]
     recovers: bool,
@@ -151,7 +214,6 @@ impl Unfinished {
             Some(BusinessRecord::Named(_)) => None,
             None => holders_id(id, record).and_then(|key| Some(key.source()?.secret)),
         };
-        let is_waiting = status.state == KeyState::Waiting;
         (!matches!(status.state, KeyState::Succeeded | KeyState::Failed)).then(|| Self {
             name: id.name(),
             operation: origin.map(|origin| origin.operation.to_string()),
@@ -164,8 +226,9 @@ impl Unfinished {
             last_step: status.last_step,
             started_at: origin.and_then(|origin| origin.started_at()),
             expires_at: status.expires_at,
-            last_error: record.task.as_ref().map(|it| it.error.clone()).filter(|it| !it.is_empty()),
-            next_try_at: status.expires_at.checked_sub(record.retention).filter(|_| is_waiting),
+            last_error: status.last_error,
+            next_try_at: status.waiting.as_ref().map(|waiting| waiting.until),
+            waits_for: status.waiting.map(|waiting| waiting.what),
             note: record.note.as_ref().and_then(|note| results::read(note.0.as_bytes()).ok()),
             recovers: record.recovers,
             is_task: record.task.is_some(),
@@ -246,6 +309,11 @@ impl Unfinished {
     /// From when a task that waits may be tried.
     pub fn next_try_at(&self) -> Option<SystemTime> {
         self.next_try_at
+    }
+
+    /// What a task that waits is waiting for.
+    pub fn waits_for(&self) -> Option<&WaitsFor> {
+        self.waits_for.as_ref()
     }
 
     /// The number of the latest attempt.

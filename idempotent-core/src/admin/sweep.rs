@@ -17,11 +17,12 @@ use tokio::time::{Instant, sleep};
 use super::describe::{READS_AT_ONCE, look_at, overdue_tasks};
 use crate::{
     engine::{Core, keeper::Keeper},
-    record::new_token,
+    record::{Wait, holders_id, new_token},
     records::{
         Records,
-        entries::{About, HOLDS, SWEEP, entry_for},
+        entries::{About, HOLDS, SWEEP, entry_for, list_of},
         own,
+        signals::Mailbox,
     },
     store::{
         Action, Purpose, RecordId, StoreError, Stored, Wanted,
@@ -177,10 +178,20 @@ impl Walk {
         found: &Stored,
     ) -> Result<(), StoreError> {
         let Some(entry) = entry_for(id, &found.record) else { return Ok(()) };
-        if found.record.task.is_some() && entry.list != HOLDS && self.0.lock().insert(entry.list) {
-            let announced =
-                records.index().put(About::Kind(entry.list).entry(), 0, Purpose::Other).await;
-            announced.inspect_err(|_| _ = self.0.lock().remove(&entry.list))?;
+        let task = holders_id(id, &found.record).filter(|_| found.record.task.is_some());
+        if let Some(task) = task.filter(|_| entry.list != HOLDS) {
+            let list = list_of(task.operation());
+            if self.0.lock().insert(list) {
+                let announced =
+                    records.index().put(About::Kind(list).entry(), 0, Purpose::Other).await;
+                announced.inspect_err(|_| _ = self.0.lock().remove(&list))?;
+            }
+            if let Some(Wait::Signal(name)) = found.record.wait() {
+                let mailbox = Mailbox::of(records, &task, name)?;
+                if mailbox.read().await.map_or(true, |mail| mail.is_some()) {
+                    mailbox.ring().await?;
+                }
+            }
         }
         records.index().ask(Op::Put(entry, found.due_in()), Purpose::Other).await.map(drop)
     }

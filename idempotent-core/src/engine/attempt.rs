@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
+use compact_str::CompactString;
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::Instrument;
 use uuid::Uuid;
@@ -23,12 +24,16 @@ pub struct Attempt {
 }
 
 tokio::task_local! {
-    /// Set while a step's work is polled.
-    static IN_A_STEP: ();
+    /// The name of the step whose work is being polled.
+    static IN_A_STEP: CompactString;
+}
+
+pub(super) fn current_step() -> Option<CompactString> {
+    IN_A_STEP.try_with(Clone::clone).ok()
 }
 
 /// A step under way. However it is left, its attempt learns of it.
-struct Visit<'a> {
+pub(super) struct Visit<'a> {
     lease: &'a Lease,
     name: &'a str,
     stage: Stage,
@@ -38,8 +43,9 @@ struct Visit<'a> {
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        let LeaseState { steps, draft, .. } = &mut *self.lease.live.lock();
+        let LeaseState { steps, draft, pause, .. } = &mut *self.lease.live.lock();
         steps.leave(self.name, self.stage);
+        pause.note_end_of_step();
         if self.stage == Stage::Failed && draft.task.is_some() && !self.is_nested {
             steps.keep_late_failure(self.name, &mut draft.steps);
         }
@@ -53,9 +59,11 @@ impl Attempt {
         self.lease.identity.as_ref()?.key.id.key()
     }
 
-    /// Which attempt this is, from 1. A key that was freed without steps starts again at 1.
+    /// Which attempt this is, from 1. A key that was freed without steps starts again at 1. A task's
+    /// waits do not count.
     pub fn number(&self) -> u32 {
-        self.lease.live.lock().draft.number
+        let draft = &self.lease.live.lock().draft;
+        draft.task.as_ref().map_or(draft.number, |task| task.count(draft.number))
     }
 
     /// Whether an earlier attempt died or failed with an unknown outcome, so that some of the
@@ -183,10 +191,10 @@ impl Attempt {
                 self.prepare().await.map_err(refuse)?;
                 visit.stage = Stage::Running;
                 let work = work.instrument(if_wanted(|| tracing::info_span!("step", step = name)));
-                let work = IN_A_STEP.scope((), work);
+                let work = IN_A_STEP.scope(name.into(), work);
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
-                self.keep_result(name, &value).map_err(refuse)?;
+                self.keep_result(name, role, &value).map_err(refuse)?;
                 visit.stage = Stage::Saving;
                 value
             }
@@ -213,7 +221,7 @@ impl Attempt {
         *number = number.saturating_sub(1).max(1);
     }
 
-    fn enter<'a>(
+    pub(super) fn enter<'a>(
         &'a self,
         name: &'a str,
         role: Role,
@@ -227,26 +235,31 @@ impl Attempt {
             return Err(Refusal::not_configured("run every step before the transaction begins"));
         }
         let (stage, saved) = live.steps.enter(name, role, &mut live.draft.steps)?;
-        let is_nested = IN_A_STEP.try_with(|()| ()).is_ok();
+        let is_nested = current_step().is_some();
         if stage == Stage::Starting && !is_nested {
             name.clone_into(&mut live.steps.last_begun);
         }
         Ok((Visit { lease: &self.lease, name, stage, is_nested }, saved))
     }
 
-    fn keep_result<T>(&self, name: &str, value: &T) -> Result<(), Refusal>
+    fn keep_result<T>(&self, name: &str, role: Role, value: &T) -> Result<(), Refusal>
     where
         T: Serialize + DeserializeOwned,
     {
         let json = results::write_readable(value, steps::MAX_RESULTS_BYTES);
         let json = json.map_err(|unfit| unfit.or_too_large(steps::TOO_LARGE));
-        let LeaseState { draft, overruled, .. } = &mut *self.lease.live.lock();
-        let kept = json.and_then(|json| steps::add(&mut draft.steps, name, json));
+        let LeaseState { draft, overruled, steps, .. } = &mut *self.lease.live.lock();
+        let kept = json.and_then(|json| steps::add(draft, name, json));
         // The step ran and can never be saved, so every retry would run it again.
         kept.inspect_err(|_| *overruled = Some(Disposition::Hold))?;
         self.lease.watch.note_progress();
         if let Some(task) = &mut draft.task {
             (task.earlier_attempts, task.deaths) = (draft.number.saturating_sub(1), 0);
+            task.pauses.deferrals = 0;
+            // Only a step that may run again needs its provider to remember a key.
+            if role == Role::Branch && steps.is_all_settled_but(name, &draft.steps) {
+                draft.age_from = Some(self.lease.age());
+            }
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use super::{
     current,
     decide::{self, Ending, Fate, Start, Verdict, task::Cause},
     guard::LeaseGuard,
-    lease::ClaimedRecords,
+    lease::{ClaimedRecords, Stop},
     transaction,
     waiting::{Until, Waited},
     watch::Cut,
@@ -322,9 +322,9 @@ impl<'a, W: Work> Driver<'a, W> {
         let worked = {
             let work = pin!(current::within(attempt.lease.clone(), self.attempt(&attempt, start)));
             if may_be_cut {
-                match select(work, Box::pin(attempt.lease.cut())).await {
+                match select(work, Box::pin(attempt.lease.stop())).await {
                     Either::Left((worked, _)) => Ok(worked),
-                    Either::Right((cut, _)) => Err(cut),
+                    Either::Right((stop, _)) => Err(stop),
                 }
             } else {
                 Ok(work.await)
@@ -332,7 +332,8 @@ impl<'a, W: Work> Driver<'a, W> {
         };
         let worked = match worked {
             Ok(worked) => worked,
-            Err(cut) => return Err(Box::pin(cancel(guard, cut)).await),
+            Err(Stop::Paused) => Ok((Finding::NotDone, Ending::Paused)),
+            Err(Stop::Cut(cut)) => return Err(Box::pin(cancel(guard, cut)).await),
         };
         let (ending, fate, answer) = match worked? {
             (Finding::NotDone, ending) => {
@@ -422,7 +423,7 @@ async fn cancel(guard: LeaseGuard, cut: Cut) -> Refusal {
 
 fn count_run(attempt: &Attempt, ending: Ending) {
     let result = match ending {
-        Ending::NeverRan => return,
+        Ending::NeverRan | Ending::Paused => return,
         Ending::Succeeded | Ending::Upgraded => "success",
         Ending::Declined | Ending::Deferred => "4xx",
         Ending::Failed | Ending::Errored | Ending::Interrupted | Ending::Vanished => "5xx",

@@ -168,7 +168,7 @@ impl<P: SqlPool> Step<'_, P> {
     }
 
     fn receipt_of<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<String, Refusal> {
-        let room = steps::room_beside(&self.lease.live.lock().draft.steps);
+        let room = steps::room_beside(&self.lease.live.lock().draft);
         let json =
             results::write_readable(value, room).map_err(|it| it.or_too_large(steps::TOO_LARGE))?;
         Ok(self.id.write(&self.lease.records, self.target, json)?)

@@ -27,6 +27,8 @@ pub(crate) struct Keeper {
     /// Set once a drain has given up. The tasks that it then hands back are counted.
     pub gave_up: CancellationToken,
     pub to_hand_back: TaskTracker,
+    /// Counts what is on its way between two attempts at a task, so that a test can wait for it.
+    pub errands: TaskTracker,
     timetable: Mutex<Timetable>,
 }
 

@@ -2,10 +2,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
+use futures::future::{Either, select};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
@@ -14,6 +16,7 @@ use super::{
     Core,
     decide::{self, Draft, Ending, Fate, Remains, Trail},
     keeper::{Due, Keeper},
+    pause::Pause,
     slot::Slot,
     steps::Steps,
     watch::{Cut, Watch},
@@ -73,6 +76,7 @@ pub(crate) struct LeaseState {
     pub phase: Phase,
     pub draft: Draft,
     pub steps: Steps,
+    pub pause: Pause,
     /// Whether the work ended so that it waits for a person.
     is_held: bool,
     pub overruled: Option<Disposition>,
@@ -102,6 +106,12 @@ pub(crate) enum Phase {
     Over,
 }
 
+/// Why work is dropped before its end.
+pub(crate) enum Stop {
+    Cut(Cut),
+    Paused,
+}
+
 impl Lease {
     #[inline]
     pub fn new(
@@ -115,6 +125,7 @@ impl Lease {
             let authority = business.as_ref().unwrap_or(key);
             (draft.number, draft.steps) = (authority.attempt, authority.steps.clone());
             draft.task.clone_from(&authority.task);
+            draft.signals.clone_from(&authority.signals);
             draft.hold = authority.hold || key.hold;
             draft.follows_unknown = authority.follows_unknown || key.follows_unknown;
             if *follows_trace {
@@ -166,6 +177,11 @@ impl Lease {
     pub fn first_attempt_at(&self) -> u64 {
         let origin = self.authority().and_then(|claim| claim.origin.as_ref());
         origin.map_or_else(table::now, |origin| origin.started)
+    }
+
+    /// The time since its claim was sent.
+    pub fn age(&self) -> Duration {
+        self.claims.as_ref().map_or(Duration::ZERO, |(claims, _)| claims.since.elapsed())
     }
 
     pub fn is_task(&self) -> bool {
@@ -225,11 +241,15 @@ impl Lease {
         refusal
     }
 
-    /// Returns once the work must be cancelled.
-    pub async fn cut(&self) -> Cut {
+    /// Returns once the work must be dropped.
+    pub async fn stop(&self) -> Stop {
         let drain = (self.is_task() && !self.policy.holds()).then_some(&self.keeper.gave_up);
         let after_loss = self.is_task().then_some(self.policy.overdue_after);
-        self.watch.cut(self.policy.max_run, after_loss, drain).await
+        let cut = pin!(self.watch.cut(self.policy.max_run, after_loss, drain));
+        match select(cut, self.until_paused()).await {
+            Either::Left((cut, _)) => Stop::Cut(cut),
+            Either::Right(_) => Stop::Paused,
+        }
     }
 
     /// A deploy is no fault of the task's, so its attempts begin again, and it is due at once.
@@ -256,6 +276,7 @@ impl Lease {
         let trail = if keeps_doubt { Trail::InDoubt } else { live.steps.trail() };
         match decide::on_ending(ending, live.overruled, trail, &self.policy) {
             Fate::Unknown if live.has_label_clash && trail != Trail::Empty => Fate::Hold,
+            Fate::Free if live.has_label_clash && live.draft.pause.is_some() => Fate::Hold,
             fate => fate,
         }
     }
@@ -362,9 +383,9 @@ impl Lease {
                 let mut record =
                     decide::next(identity, target, &self.policy, (claim, draft), state);
                 record.revision.sequence = sequence;
-                let keep = decide::keep(&record, target, &self.policy);
+                let mut keep = decide::keep(&record, target, &self.policy);
                 if record.task.is_some() {
-                    decide::task::date(&mut record, claims.since.elapsed(), keep, &self.policy);
+                    keep = decide::task::date(&mut record, draft, (self.age(), keep), &self.policy);
                 }
                 (record, keep)
             });
@@ -422,7 +443,9 @@ impl Lease {
         let needs_entry = new.as_ref().filter(|(record, _)| entry_for(id, record).is_some());
         let new = needs_entry.map(|(record, keep)| Stored::new(record.clone(), *keep));
         let (records, id) = (Arc::clone(&self.records), id.clone());
+        let errand = self.is_task().then(|| self.keeper.errands.token());
         tokio::spawn(async move {
+            let _errand = errand;
             match (old, &new) {
                 (Some(old), _) => records.index().refile(old, &id, new.as_ref()).await,
                 (None, Some(held)) => records.index().file(&id, held).await,

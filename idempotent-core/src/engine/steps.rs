@@ -1,12 +1,15 @@
 //! Which steps an attempt has reached, what became of each, and the limits on them.
 
-use bytes::Bytes;
+use std::time::Duration;
 
-use super::decide::Trail;
+use bytes::Bytes;
+use compact_str::CompactString;
+
+use super::decide::{Draft, Trail};
 use crate::{Refusal, RefusalCode, record::Step};
 
 const MAX_STEPS: usize = 64;
-const MAX_NAME_BYTES: usize = 128;
+pub(crate) const MAX_NAME_BYTES: usize = 128;
 pub(crate) const MAX_RESULTS_BYTES: usize = 256 << 10;
 pub(crate) const TOO_LARGE: &str = "step results exceed 256 KiB: return ids, not data";
 
@@ -49,6 +52,18 @@ pub(crate) struct Steps {
     pub has_unsaved_failure: bool,
     /// Why nobody knows whether a step has committed in its database. No other step runs then.
     pub doubt: Option<Refusal>,
+    excuse: Option<Excuse>,
+}
+
+/// What the work has said with `retry_after`.
+#[derive(Default)]
+struct Excuse {
+    /// The longest that it has asked for.
+    time: Duration,
+    /// The steps in whose last try nothing happened.
+    steps: Vec<CompactString>,
+    /// Whether no step has begun since.
+    is_latest: bool,
 }
 
 impl Steps {
@@ -102,6 +117,10 @@ impl Steps {
         }
         if stage == Stage::Starting {
             self.keep_failures(saved);
+            if let Some(excuse) = &mut self.excuse {
+                excuse.is_latest = false;
+                excuse.steps.retain(|excused| excused != name);
+            }
         }
         Ok((stage, result))
     }
@@ -117,7 +136,7 @@ impl Steps {
     /// For a task's step that fails once a later one has begun. Had it failed a moment sooner, that
     /// one would have kept its failure, and timing must not decide what the next attempt does.
     pub fn keep_late_failure(&mut self, name: &str, saved: &mut Vec<Step>) {
-        if self.last_begun != name {
+        if self.last_begun != name && !self.is_excused(name) {
             self.keep_failure(name.to_owned(), saved);
         }
     }
@@ -151,6 +170,40 @@ impl Steps {
         self.reached.extend(stage.map(|stage| (name.to_owned(), stage)));
     }
 
+    /// The steps that have failed, and that the next attempt would run again.
+    fn open_failures(&self, saved: &[Step]) -> impl Iterator<Item = &str> {
+        let failed = self.reached.iter().filter(|(_, stage)| *stage == Stage::Failed);
+        failed.map(|(name, _)| name.as_str()).filter(|name| saved.iter().all(|it| it.name != *name))
+    }
+
+    /// Whether each step that it has reached, other than this one, has its result or failure for good.
+    pub fn is_all_settled_but(&self, name: &str, saved: &[Step]) -> bool {
+        let is_saved = |other: &String| saved.iter().any(|step| step.name == *other);
+        self.reached.iter().all(|(other, _)| other == name || is_saved(other))
+    }
+
+    /// Notes that nothing happened in `step`, or else in the step that has just failed.
+    pub fn excuse(&mut self, step: Option<CompactString>, time: Duration) {
+        let last = self.reached.last().filter(|(_, stage)| *stage == Stage::Failed);
+        let excuse = self.excuse.get_or_insert_default();
+        excuse.steps.extend(step.or(last.map(|(name, _)| name.into())));
+        (excuse.time, excuse.is_latest) = (excuse.time.max(time), true);
+    }
+
+    fn is_excused(&self, name: &str) -> bool {
+        self.excuse.as_ref().is_some_and(|it| it.steps.iter().any(|step| step == name))
+    }
+
+    /// The time that the work has asked for, unless something else has failed too.
+    pub fn excused_for(&self, saved: &[Step]) -> Option<Duration> {
+        let (excuse, mut failures) = (self.excuse.as_ref()?, self.open_failures(saved).peekable());
+        let is_about_this_error = match failures.peek() {
+            Some(_) => failures.all(|name| self.is_excused(name)),
+            None => excuse.is_latest,
+        };
+        is_about_this_error.then_some(excuse.time)
+    }
+
     pub fn is_done(&self, name: &str) -> bool {
         self.reached.iter().any(|(reached, stage)| reached == name && *stage == Stage::Done)
     }
@@ -171,16 +224,17 @@ impl Steps {
     }
 }
 
-/// How many bytes a further result may have.
-pub(crate) fn room_beside(saved: &[Step]) -> usize {
-    MAX_RESULTS_BYTES.saturating_sub(saved.iter().map(|step| step.json.len()).sum())
+/// How many bytes a further result may have. A signal has a limit of its own, and takes none of them.
+pub(crate) fn room_beside(draft: &Draft) -> usize {
+    let results = draft.steps.iter().filter(|step| !draft.signals.contains(&step.name));
+    MAX_RESULTS_BYTES.saturating_sub(results.map(|step| step.json.len()).sum())
 }
 
-pub(crate) fn add(saved: &mut Vec<Step>, name: &str, json: Vec<u8>) -> Result<(), Refusal> {
-    if json.len() > room_beside(saved) {
+pub(crate) fn add(draft: &mut Draft, name: &str, json: Vec<u8>) -> Result<(), Refusal> {
+    if json.len() > room_beside(draft) {
         return Err(Refusal::not_configured(TOO_LARGE));
     }
-    saved.retain(|failed| failed.name != name);
-    saved.push(Step { name: name.to_owned(), json: json.into() });
+    draft.steps.retain(|failed| failed.name != name);
+    draft.steps.push(Step { name: name.to_owned(), json: json.into() });
     Ok(())
 }

@@ -15,6 +15,8 @@ pub(crate) enum TaskState {
     Untried,
     /// It waits for a further attempt.
     Retrying,
+    /// It sleeps, or waits for a signal.
+    Waiting,
     Running,
     /// Its lease has lapsed, so its server has died or is cut off.
     Abandoned,
@@ -44,14 +46,66 @@ impl Fit {
     }
 }
 
+/// What a task has left its server to wait for. Its name is that of the step that it becomes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Sleep(String),
+    Signal(String),
+}
+
+impl Wait {
+    pub fn name(&self) -> &str {
+        let (Self::Sleep(name) | Self::Signal(name)) = self;
+        name
+    }
+}
+
+/// What a task's waits, and its `retry_after`, have left in it.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Pauses {
+    /// How many attempts have ended in either. A person is not shown those.
+    pub attempts: u32,
+    /// How many attempts have ended in `retry_after`, since the last saved step.
+    pub deferrals: u32,
+    /// From its first wait on, its entry is in a list that a release without waits does not take from.
+    pub has_waited: bool,
+    pub wait: Option<Wait>,
+}
+
+impl Pauses {
+    fn write(&self, out: &mut Vec<u8>) {
+        put_number(out, self.attempts.into());
+        put_number(out, self.deferrals.into());
+        out.push(match self.wait {
+            None => self.has_waited.into(),
+            Some(Wait::Sleep(_)) => 2,
+            Some(Wait::Signal(_)) => 3,
+        });
+        put_bytes(out, self.wait.as_ref().map_or("", Wait::name).as_bytes());
+    }
+
+    fn read(field: &mut Reader<'_>) -> Option<Self> {
+        let (attempts, deferrals) =
+            (field.number()?.try_into().ok()?, field.number()?.try_into().ok()?);
+        let (kind, name) = (field.byte()?, field.text()?.to_owned());
+        let wait = match kind {
+            0 | 1 => None,
+            2 => Some(Wait::Sleep(name)),
+            3 => Some(Wait::Signal(name)),
+            _ => return None,
+        };
+        Some(Self { attempts, deferrals, has_waited: kind > 0, wait })
+    }
+}
+
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Assignment {
     /// That of its entry in the index. A release gives it a new one.
     pub ticket: u64,
     /// How many attempts no longer count: those before its last saved step, hand-back or release.
     pub earlier_attempts: u32,
-    /// The time from its first attempt to when it is next due, by the store's clock. `None` before
-    /// that attempt.
+    /// The time from the first try of its current step to when it is next due, by the store's clock.
+    /// `None` before that try.
     pub age_when_due: Option<Duration>,
     /// As JSON.
     pub input: Bytes,
@@ -62,6 +116,9 @@ pub(crate) struct Assignment {
     /// The error of the first attempt that ended with a failed step saved. Later ones get only
     /// `step-failed` from that step.
     pub step_error: String,
+    pub pauses: Pauses,
+    /// Its submitter's trace, as a JSON object. Empty if the task carries none.
+    pub trace: Bytes,
 }
 
 impl Assignment {
@@ -75,7 +132,14 @@ impl Assignment {
             deaths: 0,
             fit: Fit::Whole,
             step_error: String::new(),
+            pauses: Pauses::default(),
+            trace: Bytes::new(),
         }
+    }
+
+    /// The number that a person is shown for an attempt.
+    pub fn count(&self, attempt: u32) -> u32 {
+        attempt.saturating_sub(self.pauses.attempts).max(attempt.min(1))
     }
 
     pub fn note_error(&mut self, error: &str) {
@@ -88,10 +152,16 @@ impl Assignment {
         put_number(out, self.age_when_due.map_or(0, |age| age.as_millis().max(1) as u64));
         put_bytes(out, &self.input);
         put_bytes(out, self.error.as_bytes());
-        if self.deaths > 0 || self.fit != Fit::Whole || !self.step_error.is_empty() {
+        let has_last_part = self.pauses != Pauses::default() || !self.trace.is_empty();
+        if has_last_part || self.deaths > 0 || self.fit != Fit::Whole || !self.step_error.is_empty()
+        {
             put_number(out, self.deaths.into());
             out.push(self.fit as u8);
             put_bytes(out, self.step_error.as_bytes());
+        }
+        if has_last_part {
+            self.pauses.write(out);
+            put_bytes(out, &self.trace);
         }
     }
 
@@ -109,6 +179,9 @@ impl Assignment {
             task.deaths = deaths.try_into().unwrap_or(u32::MAX);
             task.fit = Fit::ALL.get(usize::from(fit)).copied().unwrap_or_default();
             task.step_error = step_error.to_owned();
+            if let (Some(pauses), Some(trace)) = (Pauses::read(&mut field), field.bytes()) {
+                (task.pauses, task.trace) = (pauses, record.slice_ref(trace));
+            }
         }
         Some(task)
     }

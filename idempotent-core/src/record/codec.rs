@@ -9,7 +9,7 @@ use super::{
     assignment::Assignment,
     origin::Origin,
     response::Response,
-    state::{FIRST_OF_ATTEMPT, Record, Revision, State, Step},
+    state::{FIRST_OF_ATTEMPT, Record, Remark, Revision, State, Step},
 };
 use crate::{
     request::{
@@ -50,6 +50,8 @@ const PARAMETERS_MARK: u8 = 13;
 const PARENT: u8 = 14;
 const CREDENTIALS_MARK: u8 = 15;
 const DECLARED_CREDENTIALS_MARK: u8 = 16;
+const SIGNAL_TAKEN: u8 = 17;
+const REMARK: u8 = 18;
 const ORIGIN: u8 = FIRST_OF_ATTEMPT;
 const SETTLED_FOR: u8 = 0x41;
 const NOTE: u8 = 0x42;
@@ -138,6 +140,12 @@ pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
     }
     if let Some(parent) = &record.parent {
         put_short(out, if record.response().is_some() { KEPT_FOR_PARENT } else { PARENT }, parent);
+    }
+    for name in &record.signals {
+        put_field(out, SIGNAL_TAKEN, &[name.as_bytes()]);
+    }
+    if let Some(remark) = record.remark {
+        put_short(out, REMARK, &[remark as u8]);
     }
     if record.attempt != 1 {
         put_short(out, ATTEMPT, &record.attempt.to_be_bytes());
@@ -375,6 +383,11 @@ fn decode_clear(mut bytes: Bytes) -> Option<Box<Record>> {
             PARAMETERS_MARK => record.marks.parameters = Some(field.array()?),
             PARENT if flags & STATE_BITS == FINISHED => {}
             PARENT | KEPT_FOR_PARENT if field.0.len() == 16 => record.parent = field.array(),
+            SIGNAL_TAKEN => record.signals.push(str::from_utf8(field.0).ok()?.to_owned()),
+            REMARK => match Remark::ALL.into_iter().find(|it| field.0 == [*it as u8]) {
+                Some(remark) => record.remark = Some(remark),
+                None => record.later.push((tag, bytes.slice_ref(field.0))),
+            },
             SETTLED_FOR => record.settled_for = Some(read_millis(field)?),
             // One that cannot be read is kept as it is, since the work can do without it.
             ORIGIN => match Origin::read(field.clone()) {

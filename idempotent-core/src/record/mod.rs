@@ -14,10 +14,10 @@ mod state;
 mod tests;
 
 pub(crate) use self::{
-    assignment::{Assignment, Fit, TaskState},
+    assignment::{Assignment, Fit, Pauses, TaskState, Wait},
     codec::{Glimpse, HEAD_BYTES},
     origin::{BusinessRecord, Holder, Origin},
-    state::{Kind, NO_REQUEST, State, Step, VACANT_FOR, holders_id, new_token},
+    state::{Kind, NO_REQUEST, Remark, State, Step, VACANT_FOR, holders_id, new_token},
 };
 pub use self::{
     response::Response,

@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    assignment::{Assignment, TaskState},
+    assignment::{Assignment, TaskState, Wait},
     origin::Origin,
     response::Response,
 };
@@ -98,6 +98,17 @@ pub(crate) enum Kind {
     Probe,
 }
 
+/// What a finished record is, where it is not simply some work's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Remark {
+    /// A signal that its task has yet to take. Its parent is that task.
+    Signal = 1,
+}
+
+impl Remark {
+    pub(super) const ALL: [Self; 1] = [Self::Signal];
+}
+
 /// The state of one key. A store keeps it whole, and needs to read only its revision.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Record {
@@ -128,6 +139,9 @@ pub struct Record {
     pub(crate) task: Option<Box<Assignment>>,
     /// On a task: the record of the work that submitted it, if that may outlast its TTL.
     pub(crate) parent: Option<Hash>,
+    /// On a task: the names of the signals that it has taken.
+    pub(crate) signals: Vec<String>,
+    pub(crate) remark: Option<Remark>,
     /// The fields of later releases, by tag.
     pub(crate) later: Vec<(u8, Bytes)>,
     /// The whole of an encrypted record that has not been opened. Only its revision, state, hold
@@ -155,6 +169,8 @@ impl Record {
             recovers: false,
             task: None,
             parent: None,
+            signals: Vec::new(),
+            remark: None,
             later: Vec::new(),
             sealed: None,
         }
@@ -167,6 +183,7 @@ impl Record {
             business_key: self.business_key.clone(),
             marks: self.marks,
             parent: self.parent,
+            signals: self.signals.clone(),
             later: self.lasting_fields(),
             ..Self::new(revision, self.checks, state)
         }
@@ -209,9 +226,20 @@ impl Record {
             State::Finished(_) => None,
             State::Running => Some(TaskState::Running),
             State::Unknown if self.hold => Some(TaskState::Parked),
+            _ if self.wait().is_some() => Some(TaskState::Waiting),
             _ if self.attempt == 0 => Some(TaskState::Untried),
             State::Released | State::Unknown => Some(TaskState::Retrying),
         }
+    }
+
+    /// What it has left its server for, if it is a task that has.
+    pub(crate) fn wait(&self) -> Option<&Wait> {
+        self.task.as_ref()?.pauses.wait.as_ref()
+    }
+
+    /// The number of its latest attempt, without those that a task ended to wait.
+    pub(crate) fn counted_attempt(&self) -> u32 {
+        self.task.as_deref().map_or(self.attempt, |task| task.count(self.attempt))
     }
 
     /// Whether it is a task's result that stays until its parent has ended.

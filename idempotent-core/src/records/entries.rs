@@ -28,6 +28,27 @@ pub(crate) fn list_of(name: &str) -> List {
     u64::from_be_bytes(std::array::from_fn(|at| hash.as_bytes()[at])) | 1 << 63
 }
 
+/// The lists that belong to one name of tasks. Only the first is announced, and stands for all.
+#[derive(Clone, Copy)]
+pub(crate) struct Lists {
+    /// Tasks that have never waited.
+    pub first: List,
+    /// Tasks from their first wait on.
+    pub waited: List,
+    /// Signals that a task may be waiting for. Each is due from when it is sent.
+    pub signals: List,
+}
+
+impl Lists {
+    pub fn of(first: List) -> Self {
+        Self { first, waited: first ^ 1, signals: first ^ 2 }
+    }
+
+    pub fn all(self) -> [List; 3] {
+        [self.first, self.waited, self.signals]
+    }
+}
+
 /// What an entry stands for.
 ///
 /// A `token` is that of the attempt that wrote the record. With it, or with a task's `ticket`,
@@ -38,6 +59,12 @@ pub(crate) enum About {
     Task {
         list: List,
         ticket: u64,
+        record: Hash,
+    },
+    /// A task may be waiting for the signal whose name has this hash.
+    Signal {
+        list: List,
+        name: u64,
         record: Hash,
     },
     Hold {
@@ -76,7 +103,8 @@ impl About {
         let (token, hash) = (record.revision.token, id.hash());
         match (&record.task, &record.state) {
             (Some(task), _) if record.task_state() != Some(TaskState::Parked) => {
-                let list = list_of(&record.origin.as_ref()?.operation);
+                let lists = Lists::of(list_of(&record.origin.as_ref()?.operation));
+                let list = if task.pauses.has_waited { lists.waited } else { lists.first };
                 Some(Self::Task { list, ticket: task.ticket, record: hash })
             }
             (_, State::Running | State::Unknown) if record.hold => {
@@ -96,6 +124,7 @@ impl About {
     pub const fn entry(self) -> Entry {
         let (list, ticket, hash) = match self {
             Self::Task { list, ticket, record } => (list, ticket, record),
+            Self::Signal { list, name, record } => (list, name, record),
             Self::Hold { token, record } => (HOLDS, token, record),
             Self::Child { token, record } => (CHILDREN, token, record),
             Self::Overdue { token, record } => (OVERDUE, token, record),

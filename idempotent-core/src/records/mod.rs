@@ -10,6 +10,7 @@ pub(crate) mod moving;
 pub(crate) mod overdue;
 pub(crate) mod own;
 pub(crate) mod owners;
+pub(crate) mod signals;
 #[cfg(feature = "postgres")]
 pub(crate) mod transactions;
 pub(crate) mod write;

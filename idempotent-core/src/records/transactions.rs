@@ -7,7 +7,8 @@ use crate::{
     Refusal,
     record::Record,
     store::{
-        Action, Purpose, RecordId, StoreError, Stored, Transactions, postgres::transaction::Open,
+        Action, Purpose, RecordId, StoreError, Stored, Transactions,
+        postgres::transaction::{NewTask, Open},
     },
 };
 
@@ -69,23 +70,27 @@ pub(crate) fn check_takes_tasks(records: &Records, work: &Records) -> Result<(),
     Err(Refusal::not_configured(fix))
 }
 
-/// Adds a task and its entry. Gives the record that was there instead, if there was one.
+/// Adds tasks with their entries. Gives the records that were there instead, each with its task's place.
 pub(crate) async fn submit(
     records: &Records,
     open: &mut Open,
-    id: &RecordId,
-    task: &Record,
-) -> Result<Option<Stored>, StoreError> {
-    let entry = entry_for(id, task).ok_or_else(|| StoreError::unavailable("it is no task"))?;
-    if records.moving().is_some()
-        && let Some(found) = records.get(id).await?
-    {
-        return Ok(Some(found));
+    tasks: &[(&RecordId, &Record)],
+) -> Result<Vec<(usize, Stored)>, StoreError> {
+    let (mut new, mut repeats) = (Vec::new(), Vec::new());
+    for (place, &(id, task)) in tasks.iter().enumerate() {
+        if records.moving().is_some()
+            && let Some(found) = records.get(id).await?
+        {
+            repeats.push((place, found));
+            continue;
+        }
+        let entry = entry_for(id, task).ok_or_else(|| StoreError::unavailable("it is no task"))?;
+        let sealed = records.seal(id, task)?;
+        new.push(NewTask::new(place, id, sealed.as_deref().unwrap_or(task), entry));
     }
-    let sealed = records.seal(id, task)?;
-    let mut found = open.submit(id, sealed.as_deref().unwrap_or(task), entry).await?;
-    if let Some(found) = &mut found {
-        records.open(id, found)?;
+    for (place, mut found) in open.submit(new).await? {
+        records.open(tasks[place].0, &mut found)?;
+        repeats.push((place, found));
     }
-    Ok(found)
+    Ok(repeats)
 }

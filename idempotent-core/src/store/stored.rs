@@ -9,7 +9,7 @@ use super::{
     index::{DueIn, due_in},
 };
 use crate::{
-    policy::{FOR_PARENT, MAX_TIME},
+    policy::{FOR_PARENT, FOR_WAIT, MAX_TIME},
     record::{Glimpse, Record, Revision, State, TaskState, codec},
 };
 
@@ -104,6 +104,9 @@ impl Stored {
         match self.owner {
             Owner::Awaited(time) => due_in(time),
             _ if self.record.is_kept_for_parent() => due_in(self.expires_in()) - due_in(FOR_PARENT),
+            _ if self.record.wait().is_some() => {
+                due_in(self.expires_in()) - due_in(self.record.retention + FOR_WAIT)
+            }
             _ => due_in(self.expires_in()) - due_in(self.record.retention),
         }
     }

@@ -68,7 +68,7 @@ impl Parents {
     }
 }
 
-/// Sees to a child's result whose entry is due. If that fails, the entry comes due again.
+/// Sees to a child's result, or a signal, whose entry is due. If that fails, the entry comes due again.
 pub(crate) async fn look_after(records: &Records, entry: Entry) -> Result<(), StoreError> {
     let id = RecordId::from_hash(&records.prefix, entry.hash);
     let found = records.get(&id).await?;
@@ -81,6 +81,12 @@ pub(crate) async fn look_after(records: &Records, entry: Entry) -> Result<(), St
         parent => parent?,
     };
     let revision = child.record.revision;
+    // A parent that waits needs nothing before its time.
+    if let Some(left) = parent.as_ref().filter(|it| it.record.wait().is_some()).map(Stored::due_in)
+    {
+        let next_look = left.clamp(due_in(LOOK_EVERY), due_in(DAY / 2));
+        records.index().put(entry, next_look, Purpose::Other).await?;
+    }
     match parent.map(|it| it.record.response().is_some()) {
         // A released key leaves no record, and its client retries when it likes. So the child stays
         // for about a day after its parent was last seen unfinished.

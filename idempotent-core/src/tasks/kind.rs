@@ -14,7 +14,9 @@ use tokio::{
 };
 
 use super::{
+    crowd::Crowd,
     decide::SUSPECTS_AT_ONCE,
+    hooks::Hooks,
     place::{Room, Signals},
 };
 use crate::{
@@ -35,6 +37,8 @@ pub(crate) struct Kind {
     pub room: Arc<Room>,
     pub fit: fn(&[u8]) -> Fit,
     pub run: Box<Run>,
+    pub hooks: Hooks,
+    pub crowd: Crowd,
     /// The attempts that run here. Each sender is dropped when its attempt has ended.
     pub running: Mutex<HashMap<Hash, watch::Receiver<()>>>,
     pub announcement: Mutex<Option<Announcement>>,

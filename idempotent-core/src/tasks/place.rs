@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -17,6 +17,8 @@ use tokio::{
 /// How long a task queues to get its place back. It then goes on without, since those that have the
 /// places may be waiting for something that it holds.
 const QUEUE_FOR: Duration = Duration::from_secs(2);
+
+const NEWCOMER_FOR: Duration = Duration::from_secs(2);
 
 /// Each task that waits costs memory, renewals and polls, so there is an end to how many do.
 const MOST_WAITING_PER_PLACE: usize = 16;
@@ -35,6 +37,16 @@ pub(crate) struct Signals {
     pub last_freed: Mutex<Option<Instant>>,
     /// When the store first answered a poll.
     pub first_poll: OnceLock<Instant>,
+    /// Set by a test, whose store has not been away.
+    pub is_in_a_test: AtomicBool,
+}
+
+impl Signals {
+    /// A server that has just started cannot know whether the store has just come back.
+    pub fn is_newcomer(&self) -> bool {
+        !self.is_in_a_test.load(SeqCst)
+            && self.first_poll.get().is_none_or(|at| at.elapsed() < NEWCOMER_FOR)
+    }
 }
 
 /// The places for one name of tasks.
@@ -64,6 +76,12 @@ impl Room {
     /// Whether so many tasks wait that only children may start.
     pub fn is_crowded(&self) -> bool {
         self.waiting.load(SeqCst) >= self.most_waiting
+    }
+
+    /// How many of its tasks wait for another's result.
+    #[cfg(feature = "testing")]
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(SeqCst)
     }
 
     pub fn free(&self) -> usize {

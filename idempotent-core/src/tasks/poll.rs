@@ -20,7 +20,7 @@ use super::{
 use crate::{
     engine::Core,
     records::{
-        entries::{About, CHILDREN},
+        entries::{About, CHILDREN, Lists},
         index::STRANDED_AFTER,
     },
     store::{
@@ -49,6 +49,10 @@ pub(crate) struct Board {
 impl Board {
     pub fn takes(&self, list: List) -> bool {
         self.kinds.lock().iter().any(|kind| kind.list == list)
+    }
+
+    pub fn kinds(&self) -> Vec<Arc<Kind>> {
+        self.kinds.lock().clone()
     }
 
     pub fn has_tasks(&self) -> bool {
@@ -94,7 +98,7 @@ async fn poll(poller: Arc<Poller>) {
     // When the others were last told that this server takes each kind.
     let mut told = Vec::new();
     while !core.keeper.busy.is_closed() {
-        let kinds = board.kinds.lock().clone();
+        let kinds = board.kinds();
         told.resize(kinds.len(), None);
         let round = take(core, signals, &kinds).await.and(tell(&kinds, &mut told).await);
         if let Some(error) = round.as_ref().err().filter(|_| !is_failing) {
@@ -123,8 +127,15 @@ async fn tell(kinds: &[Arc<Kind>], told: &mut [Option<Instant>]) -> Result<(), S
     Ok(())
 }
 
-/// An entry is put off for a lease, which is when a claim that is made now would lapse.
-async fn take(core: &Core, signals: &Signals, kinds: &[Arc<Kind>]) -> Result<(), StoreError> {
+/// Returns how many entries it took. Each is put off for a lease, which is when a claim that is made
+/// now would lapse.
+pub(crate) async fn take(
+    core: &Core,
+    signals: &Signals,
+    kinds: &[Arc<Kind>],
+) -> Result<usize, StoreError> {
+    let errands = &core.keeper.errands;
+    let _taking = errands.token();
     core.check_room_for_tasks()?;
     core.records.check_open().await?;
     let mut asked = Vec::new();
@@ -133,23 +144,25 @@ async fn take(core: &Core, signals: &Signals, kinds: &[Arc<Kind>]) -> Result<(),
         if most == 0 {
             kind.room.note_due();
         } else {
-            asked.push((kind, kind.room.signs(), Share { list: kind.list, most, put_off_by }));
+            let shares = Lists::of(kind.list).all().map(|list| Share { list, most, put_off_by });
+            asked.push((kind, kind.room.signs(), shares));
         }
     }
     let children =
         Share { list: CHILDREN, most: MOST_TAKEN, put_off_by: due_in(family::LOOK_EVERY) };
-    let shares = asked.iter().map(|(_, _, share)| *share).chain([children]).collect();
+    let shares = asked.iter().flat_map(|(_, _, shares)| *shares).chain([children]).collect();
     let taken = core.records.index().ask(Op::Take(shares), Purpose::Other).await?.entries;
     signals.first_poll.get_or_init(Instant::now);
     let taken_from = |list| taken.iter().map(|it| it.0).filter(move |entry| entry.list == list);
 
-    for (kind, signs, share) in asked {
-        for entry in taken_from(kind.list) {
-            core.keeper
-                .runtime
-                .spawn_beside_tasks(kind.clone().pick_up(entry, kind.room.place_now()));
+    let runtime = &core.keeper.runtime;
+    for (kind, signs, shares) in asked {
+        // Work that has begun goes before new work.
+        for entry in shares.iter().rev().flat_map(|share| taken_from(share.list)) {
+            let pick_up = kind.clone().pick_up(entry, kind.room.place_now());
+            runtime.spawn_beside_tasks(errands.track_future(pick_up));
         }
-        if taken_from(kind.list).count() < share.most {
+        if shares.iter().all(|share| taken_from(share.list).count() < share.most) {
             kind.room.note_caught_up(signs);
         } else {
             kind.room.note_due();
@@ -157,9 +170,8 @@ async fn take(core: &Core, signals: &Signals, kinds: &[Arc<Kind>]) -> Result<(),
     }
     for entry in taken_from(CHILDREN) {
         let records = core.records.clone();
-        core.keeper.runtime.spawn_beside_tasks(async move {
-            let _ = family::look_after(&records, entry).await;
-        });
+        let look = async move { _ = family::look_after(&records, entry).await };
+        runtime.spawn_beside_tasks(errands.track_future(look));
     }
-    Ok(())
+    Ok(taken.len())
 }

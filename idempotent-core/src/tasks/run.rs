@@ -28,13 +28,16 @@ use crate::{
     engine::{
         attempt::Attempt,
         claim::Over,
-        decide::{Ending, Start, task::Cause},
+        decide::{
+            Ending, Start,
+            task::{Cause, defer},
+        },
         driver::{Driver, Finding, Started, Work, claim_task},
         guard::LeaseGuard,
         transaction,
     },
     record::{Fit, Record, Response, TaskState, holders_id, new_token},
-    records::entries::{About, entry_for},
+    records::entries::{About, Lists, entry_for},
     request::{Identity, Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
@@ -46,9 +49,6 @@ use crate::{
 /// A passing fault must not cost a whole lease.
 const SOON: Duration = Duration::from_secs(1);
 const AFTER_UNREADABLE: Duration = Duration::from_secs(30);
-
-/// A server that has just started cannot know whether the store has just come back.
-const NEWCOMER_FOR: Duration = Duration::from_secs(2);
 
 /// A suspect that has run for this long lets the next one start.
 const APART_FOR: Duration = Duration::from_secs(60);
@@ -121,16 +121,23 @@ impl Kind {
 
     async fn see_to(self: &Arc<Self>, entry: Entry, place: Arc<Place>) -> Result<(), StoreError> {
         let records = &self.core.records;
+        let entry = match entry.list == Lists::of(self.list).signals {
+            true => self.wake_for_signal(entry).await?,
+            false => Some(entry),
+        };
+        let Some(entry) = entry else { return Ok(()) };
         let Some(taken) = self.read(entry).await? else { return Ok(()) };
         let Taken { identity, stored, .. } = &taken;
-        let is_newcomer =
-            self.signals.first_poll.get().is_none_or(|at| at.elapsed() < NEWCOMER_FOR);
-        if is_newcomer && stored.task_state() == Some(TaskState::Abandoned) {
+        if self.signals.is_newcomer() && stored.task_state() == Some(TaskState::Abandoned) {
             return self.put_off(entry, SOON).await;
         }
         let suspects_at_once = match decide::on_due(stored, &self.policy) {
             Due::Leave => {
                 return records.index().refile(entry, &identity.key.id, Some(stored)).await;
+            }
+            Due::Wake => {
+                self.wake_at_its_time(&identity.key.id, &stored.record).await?;
+                return Box::pin(self.see_to(entry, place)).await;
             }
             Due::Park(cause) => return self.park(&taken, cause).await,
             Due::Run => None,
@@ -207,6 +214,8 @@ impl Kind {
         let parked = decide::parked(&taken.stored.record, new_token(SystemTime::now()), cause);
         if self.replace(taken, &parked).await? {
             self.tell_of_parking(id);
+            let error = parked.task.as_ref().map_or("", |task| &task.error);
+            self.hooks.tell_of_failure(id, parked.counted_attempt(), error, true);
         }
         records.index().refile(taken.entry, id, records.get(id).await?.as_ref()).await
     }
@@ -266,8 +275,13 @@ impl Kind {
         let Some(admitted) = self.admit(place) else {
             return self.put_off(entry, Duration::ZERO).await.map(|()| None);
         };
+        let dead_attempt = stored.record.is_running().then(|| stored.record.counted_attempt());
         match claim_task(&self.core, &self.policy, &identity, Over::Found(stored)).await? {
             Started::Under(guard) => {
+                if let Some(attempt) = dead_attempt {
+                    let cause = Cause::ServerStopped.as_str();
+                    self.hooks.tell_of_failure(&identity.key.id, attempt, cause, false);
+                }
                 Ok(Some(self.hand_to_thread(&identity, guard, admitted, Span::none())))
             }
             Started::Lost(found) => {
@@ -303,10 +317,12 @@ impl Claimed {
         let Self { kind, guard, admitted, running, cause } = self;
         let lease = guard.lease.clone();
         let Some((id, claim)) = lease.claimed().next() else { return };
-        let trace = Trace::of_task(id, claim.attempt, &cause);
+        let trace = Trace::of_task(id, claim.counted_attempt());
+        kind.hooks.restore(&trace.span, claim);
+        trace.span.follows_from(&cause);
         drop(cause);
         let input = claim.task.as_ref().map_or(&[][..], |task| &task.input);
-        let mut work = Attempted { kind: &kind, input, result: None };
+        let mut work = Attempted { kind: &kind, input, result: None, error: None };
         let attempt = async {
             lease.make_sure("start").await?;
             Driver::new(&kind.core, &kind.policy, &mut work).run(guard, Start::Run).await
@@ -314,9 +330,15 @@ impl Claimed {
         let attempt = admitted.place.clone().around(attempt.instrument(trace.span.clone()));
         if let Err(refusal) = attempt.await {
             tracing::warn!(parent: &trace.span, ?refusal, "an attempt was cut short");
+            work.error = Some(format!("{:#}", anyhow::Error::new(refusal)));
         }
-        if work.result.is_none() && lease.is_parked() {
+        let is_parked = lease.is_parked();
+        if is_parked {
             kind.tell_of_parking(id);
+        }
+        if is_parked || work.error.is_some() {
+            let (attempt, error) = (claim.counted_attempt(), work.error.unwrap_or_default());
+            trace.span.in_scope(|| kind.hooks.tell_of_failure(id, attempt, &error, is_parked));
         }
         drop((running, admitted));
     }
@@ -343,6 +365,8 @@ struct Attempted<'a> {
     kind: &'a Kind,
     input: &'a [u8],
     result: Option<Response>,
+    /// Set if the attempt has failed.
+    error: Option<String>,
 }
 
 impl Work for Attempted<'_> {
@@ -373,9 +397,17 @@ impl Work for Attempted<'_> {
             }
             Err(panic) => (Ending::Vanished, format!("it panicked: {}", message_of(&*panic))),
         };
+        let lease = &attempt.lease;
         // The error may quote the input, so only the record has it.
+        lease.note_error(&error);
+        if let (Ending::Errored, Some((asked, nth)), Some((id, _))) =
+            (ending, lease.deferral(), lease.claimed().next())
+        {
+            defer(&mut lease.live.lock().draft, self.kind.crowd.wait(asked, nth, id.hash()));
+            return Ending::Paused;
+        }
         tracing::warn!("an attempt at a task failed");
-        attempt.lease.note_error(&error);
+        self.error = Some(error);
         ending
     }
 

@@ -2,6 +2,7 @@
 
 mod contract;
 mod index;
+mod tasks;
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,10 +11,11 @@ use parking_lot::Mutex;
 pub use self::contract::check_store;
 use crate::{
     MemoryStore,
+    records::entries::entry_for,
     request::name::Hash,
     store::{
-        Action, Call, Listed, Listing, Purpose, RecordId, Reply, Revision, Store, StoreError,
-        Stored, Wanted, async_trait, index::Op,
+        Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
+        StoreError, Stored, Wanted, async_trait, index::Op,
     },
 };
 
@@ -51,6 +53,8 @@ struct Faults {
     follower: bool,
     /// The record and the ticket of each abandoned attempt, whose entry a dead process would leave.
     abandoned: Vec<(Hash, u64)>,
+    /// The names of the steps after which an attempt is to die, each once.
+    last_steps: Vec<String>,
 }
 
 impl TestStore {
@@ -75,6 +79,36 @@ impl TestStore {
     /// lease has lapsed, so the next request meets an unknown outcome.
     pub fn abandon_next_attempt(&self) {
         self.faults.lock().attempts += 1;
+    }
+
+    /// Makes the next attempt that saves the step `name` look as if its process had died right after.
+    ///
+    /// The step is saved and gives `in-progress`, no further step runs, and the lease has lapsed. It
+    /// does not see the steps of an engine that encrypts.
+    pub fn crash_after_step(&self, name: &str) {
+        self.faults.lock().last_steps.push(name.to_owned());
+    }
+
+    /// If this renewal saves such a step, writes it as a dead process's, which its owner cannot renew.
+    async fn crashes(&self, call: Call<'_>) -> Result<bool, StoreError> {
+        let Action::Replace(expected, record, _) = call.action else { return Ok(false) };
+        let Some(step) = record.finished_steps().next_back() else { return Ok(false) };
+        let is_saved = |it: Stored| it.record.finished_steps().any(|saved| saved == step);
+        if !record.is_running() || self.memory.get(call.id).await?.is_none_or(is_saved) {
+            return Ok(false);
+        }
+        {
+            let last_steps = &mut self.faults.lock().last_steps;
+            let Some(at) = last_steps.iter().position(|it| it == step) else { return Ok(false) };
+            last_steps.remove(at);
+        }
+        let revision = Revision { token: !expected.token, sequence: 0 };
+        let dead = Record { revision, ..record.clone() };
+        self.memory.replace(call.id, expected, &dead, dead.retention).await?;
+        if let Some(entry) = entry_for(call.id, &dead) {
+            self.memory.call(Call { action: Action::Index(&Op::Put(entry, 0)), ..call }).await?;
+        }
+        Ok(true)
     }
 
     fn enter(&self) -> Result<(), StoreError> {
@@ -134,6 +168,9 @@ impl Store for TestStore {
             _ => None,
         };
         self.enter()?;
+        if self.crashes(call).await? {
+            return Ok(Reply::changed(false));
+        }
         if let Some(expected) = last_write
             && self.abandons(call.id, expected).await?
         {

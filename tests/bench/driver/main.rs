@@ -5,9 +5,10 @@ mod growth;
 mod listing;
 mod rig;
 mod speed;
+mod tasks;
 mod uploads;
 
-const ALL: &str = "stores released small 4kb 100kb shards transaction step-in holding tasks backlog moving finish encryption latency memory growth limits uploads stalled listing";
+const ALL: &str = "stores released small 4kb 100kb shards transaction step-in holding tasks backlog sleeping submitting moving finish encryption latency memory growth limits uploads stalled listing";
 
 /// The worker runs the proxies, while this thread waits for the load.
 #[tokio::main(worker_threads = 1)]
@@ -26,6 +27,8 @@ async fn main() {
             "holding" => speed::holding().await,
             "tasks" => speed::tasks().await,
             "backlog" => growth::backlog().await,
+            "sleeping" => tasks::sleeping().await,
+            "submitting" => tasks::submitting().await,
             "moving" => speed::moving().await,
             "finish" => growth::finish_move().await,
             "encryption" => speed::encryption().await,

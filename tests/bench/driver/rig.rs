@@ -98,6 +98,12 @@ impl Rig {
         Self::launch("WORKFLOWS_SERVICE", redis, store).await
     }
 
+    /// Another such service in its place, on the same Redis.
+    pub async fn restart_workflows(self) -> Self {
+        drop(self.service);
+        Self::launch("WORKFLOWS_SERVICE", self.redis, "redis").await
+    }
+
     async fn launch(variable: &str, redis: Redis, store: &str) -> Self {
         let (program, url) = (std::env::var(variable).expect("use tests/bench/run"), redis.url());
         let service = Service::start(program, &[("REDIS_URL", &*url), ("STORE", store)]).await;

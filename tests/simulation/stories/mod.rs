@@ -9,6 +9,7 @@ mod receipts;
 mod retries;
 mod storm;
 mod versions;
+mod waits;
 
 use std::sync::Arc;
 
@@ -26,12 +27,13 @@ pub enum Story {
     Family,
     Drains,
     Receipts,
+    Waits,
 }
 
 impl Story {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 11] = {
         use Story::*;
-        [Storm, Outage, People, Retries, Versions, Hung, Killer, Family, Drains, Receipts]
+        [Storm, Outage, People, Retries, Versions, Hung, Killer, Family, Drains, Receipts, Waits]
     };
 
     pub fn named(name: &str) -> Self {
@@ -50,12 +52,13 @@ impl Story {
             Self::Family => family::play(world).await,
             Self::Drains => drains::play(world).await,
             Self::Receipts => receipts::play(world).await,
+            Self::Waits => waits::play(world).await,
         }
     }
 
     /// The others are about what is promised while each owner keeps its lease.
     pub fn may_be_harsh(self) -> bool {
-        matches!(self, Self::Storm | Self::People | Self::Retries | Self::Receipts)
+        matches!(self, Self::Storm | Self::People | Self::Retries | Self::Receipts | Self::Waits)
     }
 
     /// Whether no stored result may change. In the others, results are forgotten, erased or expire.
@@ -84,6 +87,7 @@ impl Story {
             Self::Family => &["parent-released"],
             Self::Drains => &["drain-gave-up"],
             Self::Receipts => &["committed", "reply-lost", "found-receipt", "refunded"],
+            Self::Waits => &["signal-won", "limit-won", "too-late", "turned-away"],
         }
     }
 }

@@ -39,7 +39,8 @@ async fn logs_have_outcomes_causes_and_advice_but_nothing_that_a_client_sent() {
     for outcome in outcomes.split(' ') {
         assert!(text.contains(&format!("outcome=\"{outcome}\"")), "{outcome}: {text}");
     }
-    for fact in ["operation=\"POST /orders\"", "record=idem:", "or `caller`", "TestStore"] {
+    for fact in ["operation=\"POST /orders\"", "record=idem:", "declare `credentials`", "TestStore"]
+    {
         assert!(text.contains(fact), "{fact}: {text}");
     }
 }

@@ -452,7 +452,14 @@ async fn the_checkout_example_finishes_its_order_after_a_kill() {
     }
     first.process.kill();
     let second = start().await;
-    second.process.says("Shipped lamp").await;
-    second.process.says("Refunded").await;
-    assert_eq!(second.process.lines_with("Charged"), [""; 0]);
+    let pending = second.client.post("/api/orders").key("desk").header("Cookie", "user=ada");
+    pending.json(r#"{"item": "desk", "cents": 900, "card": "pending"}"#).send().await.is("202");
+    second.process.says("/webhooks/paid").await;
+    let command = second.process.lines_with("/webhooks/paid").remove(0);
+    let webhook = second.client.post("/webhooks/paid").json(command.split('\'').nth(1).unwrap());
+    assert_eq!(webhook.send().await.text(), "The order goes on.\n");
+    for line in ["Shipped lamp", "Refunded", "Shipped desk"] {
+        second.process.says(line).await;
+    }
+    assert_eq!(second.process.lines_with("Charged 500"), [""; 0]);
 }

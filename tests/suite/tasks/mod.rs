@@ -2,5 +2,10 @@
 
 mod bad_tasks;
 pub(crate) mod checkouts;
+mod hooks;
 pub(crate) mod lifecycle;
+mod many;
+mod payouts;
 mod promises;
+mod retrying_later;
+mod waits;

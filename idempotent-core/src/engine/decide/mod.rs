@@ -130,6 +130,7 @@ pub(crate) fn claim(
         record.attempt = old.attempt.saturating_add(1);
         record.steps.clone_from(&old.steps);
         record.later = old.lasting_fields();
+        record.signals.clone_from(&old.signals);
         (record.task, record.parent) = (task::claimed(previous, policy), old.parent);
         record.follows_unknown = old.follows_unknown || is_in_doubt;
         record.hold |= is_unknown && old.hold;
@@ -269,6 +270,8 @@ pub enum Ending {
     Upgraded,
     /// It panicked, or was dropped.
     Vanished,
+    /// A task has left its server to wait, or was told to retry later.
+    Paused,
 }
 
 /// What an ending does to the key.
@@ -318,6 +321,7 @@ pub(crate) fn on_ending(
         (Upgraded, _) => Fate::Free,
         (_, Some(Disposition::Hold)) | (Errored, Some(Disposition::Store)) => Fate::Hold,
         (Vanished, _) => Fate::Unknown,
+        (Paused, _) => Fate::Free,
         (_, Some(Disposition::Store)) | (Succeeded, None) => Fate::Store,
         _ if trail == Trail::InDoubt => Fate::Unknown,
         (_, Some(Disposition::Free)) | (NeverRan, None) => Fate::Free,
@@ -374,6 +378,12 @@ pub(crate) struct Draft {
     pub sequence: u32,
     pub steps: Vec<Step>,
     pub task: Option<Box<Assignment>>,
+    /// The steps that are signals.
+    pub signals: Vec<String>,
+    /// How long after its claim a task began the step that it is at, if it began that in this attempt.
+    pub age_from: Option<Duration>,
+    /// How long a task pauses after this attempt, in the place of the delay after a failure.
+    pub pause: Option<Duration>,
 }
 
 /// The record that follows `claim`, but for its sequence number. It holds everything saved so far,
@@ -393,6 +403,10 @@ pub(crate) fn next(
         record.follows_unknown = draft.follows_unknown;
         record.steps.clone_from(&draft.steps);
         record.task.clone_from(&draft.task);
+        // A renewal, or the parking of a task, can come after its wait was put in the draft.
+        if let Some(task) = record.task.as_mut().filter(|_| record.state != State::Released) {
+            task.pauses.wait = None;
+        }
         retain(&mut record, target, policy);
     }
     if matches!(record.state, State::Running | State::Unknown) || record.task.is_some() {

@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
+use super::Draft;
 use crate::{
-    policy::Policy,
-    record::{Assignment, Fit, Record, TaskState},
+    policy::{FOR_WAIT, Policy},
+    record::{Assignment, Fit, Record, State, TaskState, Wait},
     request::Target,
     store::Stored,
 };
@@ -21,6 +22,7 @@ pub enum Cause {
     ServerStopped,
     KillsItsServer,
     TooOld,
+    TurnedAway,
     UnreadableInput,
     PartialInput,
     EndedByAPerson,
@@ -36,8 +38,10 @@ impl Cause {
                  were cut off with it: this input probably kills the process"
             }
             Self::TooOld => {
-                "its first attempt was over a day ago, so providers may have forgotten its keys"
+                "its step was first tried over a day ago, or before its `retry_for`, so providers \
+                 may have forgotten its keys"
             }
+            Self::TurnedAway => "it was told to retry later until its `retry_for` was over",
             Self::UnreadableInput => "its input no longer fits its type",
             Self::PartialInput => {
                 "its input has a part that its type would drop, and no other server took it: \
@@ -59,7 +63,7 @@ pub(crate) fn deaths(found: &Stored) -> u32 {
     earlier.saturating_add(u32::from(found.task_state() == Some(TaskState::Abandoned)))
 }
 
-/// The time since its first attempt began.
+/// The time since the step that it is at was first tried.
 pub(crate) fn age(found: &Stored) -> Option<Duration> {
     let age_when_due = found.record.task.as_ref()?.age_when_due?;
     let age_at_expiry = age_when_due + found.record.retention;
@@ -86,14 +90,46 @@ pub(crate) fn claimed(previous: &Stored, policy: &Policy) -> Option<Box<Assignme
     Some(task)
 }
 
-/// Brings the age up to date, in a record that has the claim's. It is written `since_claim` later,
-/// and kept for `keep`.
-pub fn date(record: &mut Record, since_claim: Duration, keep: Duration, policy: &Policy) {
-    let due_in = keep.saturating_sub(record.retention);
-    if let Some(Assignment { age_when_due: Some(age), .. }) = record.task.as_deref_mut() {
-        let age_at_claim = age.saturating_sub(policy.lease);
-        *age = age_at_claim + since_claim + due_in;
+/// Gives the time for which to keep what an attempt writes `since_claim` after its claim, where that
+/// would be `keep` with no pause. It also brings the age, which is the claim's, up to date.
+pub fn date(
+    record: &mut Record,
+    draft: &Draft,
+    (since_claim, keep): (Duration, Duration),
+    policy: &Policy,
+) -> Duration {
+    let pause = draft.pause.filter(|_| record.state == State::Released);
+    let due_in = pause.unwrap_or(keep.saturating_sub(record.retention));
+    let Some(task) = record.task.as_deref_mut() else { return keep };
+    if task.pauses.wait.is_some() {
+        task.age_when_due = None;
+        return record.retention + FOR_WAIT + due_in;
     }
+    if let Some(age) = &mut task.age_when_due {
+        let age_now = match draft.age_from {
+            Some(start) => since_claim.saturating_sub(start),
+            None => age.saturating_sub(policy.lease) + since_claim,
+        };
+        *age = age_now + due_in;
+    }
+    record.retention + due_in
+}
+
+/// An attempt that ends in a wait has made progress, as one that saves a step has.
+pub fn begin_wait(draft: &mut Draft, wait: Wait, time: Duration) {
+    let Some(task) = &mut draft.task else { return };
+    (task.earlier_attempts, draft.pause) = (draft.number, Some(time));
+    let pauses = &mut task.pauses;
+    (pauses.attempts, pauses.deferrals) = (pauses.attempts.saturating_add(1), 0);
+    (pauses.has_waited, pauses.wait) = (true, Some(wait));
+}
+
+/// An attempt in which nothing happened leaves the count of failures as it was.
+pub fn defer(draft: &mut Draft, time: Duration) {
+    let Some(task) = &mut draft.task else { return };
+    (task.earlier_attempts, draft.pause) = (task.earlier_attempts.saturating_add(1), Some(time));
+    task.pauses.attempts = task.pauses.attempts.saturating_add(1);
+    task.pauses.deferrals = task.pauses.deferrals.saturating_add(1);
 }
 
 /// How long a task waits after an attempt. Its name gives the jitter.

@@ -74,8 +74,8 @@ pub(crate) fn release(lease: &Lease) {
 /// half done.
 pub(crate) fn commits(lease: &Lease, ending: Ending) -> bool {
     let is_overruled = || lease.live.lock().overruled == Some(Disposition::Store);
-    lease.transaction.has_begun()
-        && (ending == Ending::Succeeded || ending != Ending::Vanished && is_overruled())
+    let has_returned = !matches!(ending, Ending::Vanished | Ending::Paused);
+    lease.transaction.has_begun() && (ending == Ending::Succeeded || has_returned && is_overruled())
 }
 
 /// Commits the work's writes together with the authority's record. If that fails, the refusal
@@ -195,8 +195,10 @@ impl Transaction {
             if live.phase != Phase::Running {
                 return Err(Refusal::new(RefusalCode::InProgress));
             }
-            if live.steps.has_one_under_way() {
-                return Err(Refusal::not_configured("begin the transaction after the steps end"));
+            if live.steps.has_one_under_way() || live.pause.is_called() {
+                return Err(Refusal::not_configured(
+                    "begin the transaction after the steps and waits end",
+                ));
             }
             match lease.transaction.swap(Holding::Lent) {
                 Holding::Nobody => None,

@@ -141,22 +141,30 @@ const REMOVE: &str = concat!(
 pub(super) const GO_HOME: &str = "SELECT current_setting('role'), current_setting('search_path'),
     set_config('role', $1, true), set_config('search_path', $2, true)";
 
-/// Adds a task with its entry, and gives the handler its settings back. Gives a row for [`reply`].
-/// If that has neither a change nor a record, another transaction has just added the task.
+/// Adds tasks with their entries, and gives the handler its settings back. Gives a row for [`reply`]
+/// for each that it did not add, or else one with no name. If a row has no record, another
+/// transaction has just added that task.
+///
+/// `IS TRUE` keeps `IN` a hashed set. As a join, it might be planned for a few rows.
 pub(super) const SUBMIT: &str = concat!(
-    "WITH live AS (",
-    select_live!("$1"),
-    "), wanted AS (
-         SELECT $1::text AS name, $2::int8 AS token, 0 AS sequence, $3::bytea AS record, $4::float8 AS keep
+    "WITH seen AS (
+         SELECT wanted.*, 0 AS sequence, live.record AS found, live.seconds FROM unnest(
+             (SELECT $1::text[]), (SELECT $2::int8[]), (SELECT $3::bytea[]), (SELECT $4::float8[]),
+             (SELECT $5::text[])
+         ) AS wanted(name, token, record, keep, entry) LEFT JOIN LATERAL (",
+    select_live!("wanted.name"),
+    ") live ON true
      ), written AS (",
-    upsert!("wanted WHERE NOT EXISTS (SELECT FROM live)"),
+    upsert!("seen WHERE found IS NULL ORDER BY name COLLATE \"C\""),
     " WHERE old.expires_at <= statement_timestamp() RETURNING name
      ), entered AS (
          INSERT INTO idempotent_index (name, list, due)
-         SELECT $5, left($5, -48), statement_timestamp() FROM written RETURNING name
-     ) SELECT $1, EXISTS (SELECT FROM entered), live.record, live.seconds,
+         SELECT entry, left(entry, -48), statement_timestamp() FROM seen
+         WHERE (name IN (SELECT name FROM written)) IS TRUE RETURNING name
+     ) SELECT seen.name, done.count < 0, seen.found, seen.seconds,
          set_config('search_path', $7, true), set_config('role', $6, true)
-     FROM wanted LEFT JOIN live ON true"
+     FROM (SELECT count(*) FROM entered) done
+     LEFT JOIN seen ON seen.name NOT IN (SELECT name FROM written)"
 );
 
 pub(super) const RENEW: &str =

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use sqlx::{FromRow, PgConnection, SqlSafeStr, postgres::PgTransactionManager as Manager};
+use sqlx::{FromRow, PgConnection, Row, SqlSafeStr, postgres::PgTransactionManager as Manager};
 use sqlx_core::transaction::TransactionManager as _;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -28,6 +28,7 @@ use crate::{
 const BEGIN: &str = "BEGIN; SAVEPOINT writable; SET TRANSACTION READ WRITE; RELEASE writable";
 const NOT_WRITABLE: &str = "25001";
 
+const TASKS_A_STATEMENT: usize = 2000;
 const TASKS_PAUSE: Duration = Duration::from_millis(250);
 
 /// A store's ability to commit a handler's writes together with its record. Only
@@ -46,6 +47,29 @@ pub(crate) struct Open {
     home: Arc<Home>,
     limit: Duration,
     tasks_share: Option<OwnedSemaphorePermit>,
+}
+
+/// A task's record and its entry, as a statement takes them.
+pub(crate) struct NewTask {
+    place: usize,
+    name: String,
+    token: i64,
+    record: Vec<u8>,
+    keep: f64,
+    entry: String,
+}
+
+impl NewTask {
+    pub fn new(place: usize, id: &RecordId, record: &Record, entry: Entry) -> Self {
+        Self {
+            place,
+            name: id.name(),
+            token: record.revision.token.cast_signed(),
+            record: record.to_bytes(),
+            keep: record.retention.as_secs_f64(),
+            entry: super::index::name(id.prefix(), entry),
+        }
+    }
 }
 
 impl Transactions {
@@ -128,25 +152,39 @@ impl Open {
         self.busy.connection().map_err(unsent)
     }
 
-    /// Adds a task's record and its entry to the transaction, or gives the record that is there.
+    /// Adds tasks and their entries to the transaction. Gives the records that were there instead,
+    /// each with its task's place.
     pub async fn submit(
         &mut self,
-        id: &RecordId,
-        record: &Record,
-        entry: Entry,
-    ) -> Result<Option<Stored>, StoreError> {
-        let connection = self.busy.connection().map_err(unsent)?;
-        loop {
-            let (role, path) = self.home.go(connection).await.map_err(explain)?;
-            let submit = sqlx::query(sql::SUBMIT).bind(id.name());
-            let submit = submit.bind(record.revision.token.cast_signed()).bind(record.to_bytes());
-            let submit = submit.bind(record.retention.as_secs_f64());
-            let submit = submit.bind(super::index::name(id.prefix(), entry)).bind(role).bind(path);
-            let reply = sql::reply(&submit.fetch_one(&mut *connection).await.map_err(explain)?)?;
-            if reply.changed || reply.found.is_some() {
-                return Ok(reply.found);
+        mut tasks: Vec<NewTask>,
+    ) -> Result<Vec<(usize, Stored)>, StoreError> {
+        let (connection, mut repeats) = (self.busy.connection().map_err(unsent)?, Vec::new());
+        // One order keeps two transactions from a deadlock.
+        tasks.sort_by(|one, other| one.name.cmp(&other.name));
+        for batch in tasks.chunks(TASKS_A_STATEMENT) {
+            let mut left = Vec::from_iter(batch);
+            while !left.is_empty() {
+                let (role, path) = self.home.go(connection).await.map_err(explain)?;
+                let submit = sqlx::query(sql::SUBMIT)
+                    .bind(Vec::from_iter(left.iter().map(|it| it.name.as_str())))
+                    .bind(Vec::from_iter(left.iter().map(|it| it.token)))
+                    .bind(Vec::from_iter(left.iter().map(|it| it.record.as_slice())))
+                    .bind(Vec::from_iter(left.iter().map(|it| it.keep)))
+                    .bind(Vec::from_iter(left.iter().map(|it| it.entry.as_str())));
+                let rows = submit.bind(role).bind(path).fetch_all(&mut *connection).await;
+                left.clear();
+                for row in rows.map_err(explain)? {
+                    let name: Option<&str> = row.try_get(0).map_err(explain)?;
+                    let at = batch.binary_search_by_key(&name, |it| Some(&it.name));
+                    let Some(task) = at.ok().map(|at| &batch[at]) else { continue };
+                    match sql::reply(&row)?.found {
+                        Some(found) => repeats.push((task.place, found)),
+                        None => left.push(task),
+                    }
+                }
             }
         }
+        Ok(repeats)
     }
 
     /// Commits, with the record if there is one. Rolls back and gives false if it is not ours.

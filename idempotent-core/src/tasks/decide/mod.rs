@@ -13,8 +13,8 @@ use crate::{
         Bid, origin, retain,
         task::{Cause, age, brought_up_to_date, deaths, tries},
     },
-    policy::{DAY, Policy},
-    record::{Assignment, Fit, Record, Revision, State, TaskState},
+    policy::Policy,
+    record::{Assignment, Fit, Pauses, Record, Revision, State, Step, TaskState, Wait},
     request::{Identity, Target},
     store::{Stored, index::due_in},
 };
@@ -73,6 +73,8 @@ pub enum Due {
     RunApart(u32),
     /// With the cause, unless its last error is that.
     Park(Option<Cause>),
+    /// Its wait is over.
+    Wake,
     /// It has ended, runs, waits or is parked. Only its entry is out of date.
     Leave,
 }
@@ -81,23 +83,68 @@ pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     let record = &*found.record;
     let is_abandoned = match found.task_state() {
         None | Some(TaskState::Running | TaskState::Parked) => return Due::Leave,
-        Some(TaskState::Untried | TaskState::Retrying) if found.due_in() > 0 => return Due::Leave,
-        Some(state) => state == TaskState::Abandoned,
+        Some(TaskState::Abandoned) => true,
+        Some(_) if found.due_in() > 0 => return Due::Leave,
+        Some(TaskState::Waiting) => return Due::Wake,
+        Some(TaskState::Untried | TaskState::Retrying) => false,
     };
     let (tries, deaths) = (tries(record), deaths(found));
     let holds = (record.hold || policy.holds()) && found.is_unknown();
+    let deferrals = record.task.as_ref().map_or(0, |task| task.pauses.deferrals);
+    let is_old = age(found).is_some_and(|age| age > policy.retry_for);
     if holds || tries >= policy.attempts || deaths >= MOST_DEATHS {
         let ran_apart = deaths > 1 && !holds;
         let cause = if ran_apart { Cause::KillsItsServer } else { Cause::ServerStopped };
         Due::Park(is_abandoned.then_some(cause))
-    } else if age(found).is_some_and(|age| age > DAY) {
+    } else if is_old && (tries > 0 || deferrals == 0) {
         Due::Park(Some(Cause::TooOld))
+    } else if is_old && deferrals > 1 {
+        // One that was told once to come back much later has nothing in doubt, and has its try.
+        Due::Park(Some(Cause::TurnedAway))
     } else if deaths > 0 && tries + 1 == policy.attempts {
         Due::RunApart(1)
     } else if deaths >= SUSPECT_AFTER {
         Due::RunApart(SUSPECTS_AT_ONCE[(deaths - SUSPECT_AFTER) as usize])
     } else {
         Due::Run
+    }
+}
+
+/// A task whose wait is over, with the value of its signal if one came. It has no age, since nothing
+/// of it is in doubt.
+pub fn woken(old: &Record, value: Option<&[u8]>) -> Record {
+    let mut record = old.clone();
+    record.revision.sequence = old.revision.sequence.saturating_add(1);
+    let (name, json) = match record.task.as_mut().and_then(|task| task.pauses.wait.take()) {
+        Some(Wait::Sleep(name)) => (name, b"null".to_vec()),
+        // A list tells no value from a value of null.
+        Some(Wait::Signal(name)) => (name, [b"[", value.unwrap_or_default(), b"]"].concat()),
+        None => return record,
+    };
+    record.signals.extend(value.map(|_| name.clone()));
+    record.steps.push(Step { name, json: json.into() });
+    record
+}
+
+/// What a server does about the entry that tells of a signal.
+#[derive(Debug, PartialEq)]
+pub enum Signalled<'a> {
+    /// The task waits for the signal of this name.
+    Wake(&'a str),
+    /// An attempt may have found the mailbox empty, and be about to wait.
+    LookAgain,
+    /// The task has its answer, or will look in the mailbox before it waits.
+    Nothing,
+}
+
+/// `is_named` says whether the entry is about the signal with a name.
+pub fn on_signal(task: &Record, is_named: impl Fn(&str) -> bool) -> Signalled<'_> {
+    match task.wait() {
+        Some(Wait::Signal(name)) if is_named(name) => Signalled::Wake(name),
+        _ if task.is_running() && !task.steps.iter().any(|step| is_named(&step.name)) => {
+            Signalled::LookAgain
+        }
+        _ => Signalled::Nothing,
     }
 }
 
@@ -161,6 +208,8 @@ pub(crate) fn released(old: &Record, token: u64) -> Record {
             Fit::Partial | Fit::PartialAccepted => Fit::PartialAccepted,
             Fit::Whole | Fit::Unreadable => Fit::Whole,
         },
+        pauses: Pauses { deferrals: 0, wait: None, ..task.pauses },
+        trace: task.trace.clone(),
         ..Assignment::new(token, old.attempt, task.input.clone())
     };
     Record {

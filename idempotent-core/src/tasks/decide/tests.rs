@@ -1,6 +1,7 @@
 use super::*;
 use crate::{
     OnUnknown,
+    policy::{DAY, FOR_WAIT},
     request::{Request, fingerprint::Fingerprint, key::Key, value::Caller},
     store::samples::{
         aged, attempt, due_in, finished, held, lapsed, live, taken_back, task, unknown,
@@ -15,6 +16,32 @@ fn noting(mut stored: Stored, change: impl FnOnce(&mut Assignment)) -> Stored {
     stored
 }
 
+fn waiting(signal: &str, left: Duration) -> Stored {
+    let left = due_in(FOR_WAIT + left, with(task(unknown()), |it| it.state = State::Released));
+    noting(left, |it| it.pauses.wait = Some(Wait::Signal(signal.into())))
+}
+
+#[test]
+fn what_a_server_does_about_a_signal() {
+    use Signalled::*;
+    let taken = Stored::new(woken(&waiting("paid", SECOND).record, Some(b"7")), SECOND);
+    #[rustfmt::skip]
+    let table = [
+        (waiting("paid", SECOND),                                Wake("paid")),
+        (waiting("shipped", SECOND),                             Nothing),
+        (untried_task(),                                         Nothing),
+        (task(held()),                                           Nothing),
+        (task(live()),                                           LookAgain),
+        (task(lapsed()),                                         LookAgain),
+        (taken.clone(),                                          Nothing),
+        (with(taken, |it| it.state = State::Running),            Nothing),
+        (finished(),                                             Nothing),
+    ];
+    for (row, (found, expected)) in table.into_iter().enumerate() {
+        assert_eq!(on_signal(&found.record, |name| name == "paid"), expected, "row {row}");
+    }
+}
+
 #[test]
 fn what_a_server_does_about_a_task_that_is_due() {
     use Cause::*;
@@ -23,6 +50,11 @@ fn what_a_server_does_about_a_task_that_is_due() {
     let holds = Policy { on_unknown: OnUnknown::Hold, ..reruns };
     let died = |times: u32| noting(task(attempt(times, lapsed())), |it| it.deaths = times - 1);
     let too_old = noting(task(unknown()), |it| it.age_when_due = Some(DAY + SECOND));
+    let turned_away = |times| {
+        noting(with(too_old.clone(), |it| it.state = State::Released), |it| {
+            (it.pauses.deferrals, it.earlier_attempts) = (times, 1)
+        })
+    };
     let stopped = || Park(Some(ServerStopped));
     #[rustfmt::skip]
     let table = [
@@ -34,7 +66,11 @@ fn what_a_server_does_about_a_task_that_is_due() {
         (due_in(SECOND, task(unknown())), Leave,                      Leave),
         (task(unknown()),                 Run,                        Park(None)),
         (task(attempt(10, unknown())),    Park(None),                 Park(None)),
-        (too_old,                         Park(Some(TooOld)),         Park(None)),
+        (too_old.clone(),                 Park(Some(TooOld)),         Park(None)),
+        (turned_away(1),                  Run,                        Run),
+        (turned_away(2),                  Park(Some(TurnedAway)),     Park(Some(TurnedAway))),
+        (waiting("paid", SECOND),         Leave,                      Leave),
+        (waiting("paid", Duration::ZERO), Wake,                       Wake),
         (died(1),                         Run,                        stopped()),
         (died(2),                         RunApart(16),               stopped()),
         (died(3),                         RunApart(4),                stopped()),

@@ -17,12 +17,14 @@ use actix_web::{
 };
 use dbos::{Config, DBOS, RunOptions, WorkflowRef};
 use futures::{StreamExt, TryStreamExt, stream};
-use idempotent_actix::{Attempt, Idempotency, Task, idempotent};
+use idempotent_actix::{Attempt, Idempotency, Task, Transaction, idempotent};
 use serde::Deserialize;
 use uuid::Uuid;
 
 const STEPS: [&str; 3] = ["reserve", "charge", "ship"];
 const LONG: Duration = Duration::from_secs(60);
+
+static ASLEEP: AtomicU32 = AtomicU32::new(0);
 
 type Workflow = WorkflowRef<u64, u64>;
 
@@ -100,6 +102,55 @@ async fn backlog(count: web::Path<u32>, idempotency: web::Data<Idempotency>) -> 
     Ok(start.elapsed().as_secs_f64().to_string())
 }
 
+async fn sleeps(attempt: Attempt, (): ()) -> anyhow::Result<()> {
+    ASLEEP.fetch_add(1, Relaxed);
+    Ok(attempt.sleep("cooling-off", Duration::from_hours(14 * 24)).await?)
+}
+
+/// Returns once this many tasks have begun to sleep.
+#[post("/sleepers/{count}")]
+async fn sleepers(count: web::Path<u32>, task: web::Data<Task<(), ()>>) -> Result<String> {
+    for first in (0..*count).step_by(1000) {
+        task.submit_all((first..first + 1000).map(|key| (key, ()))).await?;
+    }
+    while ASLEEP.load(Relaxed) < *count {
+        sleep(Duration::from_millis(20)).await;
+    }
+    Ok(String::new())
+}
+
+#[post("/held")]
+async fn held(idempotency: web::Data<Idempotency>) -> Result<String> {
+    Ok(idempotency.count_held().await?.to_string())
+}
+
+#[post("/stuck")]
+#[idempotent(on_unknown = "hold")]
+async fn stuck() -> HttpResponse {
+    HttpResponse::BadGateway().finish()
+}
+
+/// Submits 5,000 tasks with its transaction, one by one or in one call.
+#[post("/submit/{how}")]
+#[idempotent]
+async fn submit(
+    attempt: Attempt,
+    mut transaction: Transaction,
+    how: web::Path<String>,
+    mails: web::Data<Task<String, ()>>,
+) -> Result<String> {
+    let campaign = attempt.derived_key("mails");
+    let all = (0..5000).map(|user| ((&campaign, user), format!("user-{user}@example.com")));
+    if *how == "all" {
+        mails.submit_all_in(&mut transaction, all).await?;
+    } else {
+        for (key, address) in all {
+            mails.submit_in(&mut transaction, key, &address).await?;
+        }
+    }
+    Ok(String::new())
+}
+
 /// 196 bytes, as the main service answers a small request.
 #[post("/order")]
 #[idempotent]
@@ -132,6 +183,9 @@ async fn main() -> anyhow::Result<()> {
     let (old, new) = (Idempotency::connect(&redis).await?, Idempotency::connect(&store).await?);
     let moving = Idempotency::connect(&store).await?.moving_from(old.clone());
     let task = web::Data::new(new.task("steps", our_steps).start());
+    let sleeping = web::Data::new(new.task("sleep", sleeps).start());
+    let mails = new.task("mail", async |_, _: String| anyhow::Ok(())).concurrency(0);
+    let mails = web::Data::new(mails.start());
     let (_dbos, workflow) = match store.starts_with("postgres") {
         true => Some(launch_dbos(&store).await?).unzip(),
         false => (None, None),
@@ -144,8 +198,10 @@ async fn main() -> anyhow::Result<()> {
         App::new()
             .app_data(web::Data::new(new.clone()))
             .app_data(task.clone())
+            .app_data(sleeping.clone())
+            .app_data(mails.clone())
             .app_data(workflow.clone())
-            .service((in_a_handler, as_a_task, on_dbos, backlog))
+            .service((in_a_handler, as_a_task, on_dbos, backlog, sleepers, held, stuck, submit))
             .service((on("/old", &old), on("/new", &new), on("/moving", &moving).service(finish)))
     };
     let listener = TcpListener::bind("127.0.0.1:0")?;

@@ -1,0 +1,85 @@
+//! Ends a wait, at its time or for its signal, by saving it as a step. The task is then due as any other.
+
+use std::time::Duration;
+
+use super::{
+    decide::{self, Signalled},
+    kind::Kind,
+};
+use crate::{
+    record::{Record, Wait, holders_id},
+    records::{
+        entries::entry_for,
+        signals::{Mail, Mailbox, ticket_of},
+    },
+    store::{
+        Action, Purpose, RecordId, StoreError,
+        index::{Entry, Op, due_in},
+    },
+};
+
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+
+impl Kind {
+    /// For a wait whose time has come. A signal that came first still wins.
+    pub(super) async fn wake_at_its_time(
+        &self,
+        id: &RecordId,
+        task: &Record,
+    ) -> Result<(), StoreError> {
+        let Some(Wait::Signal(name)) = task.wait() else {
+            return self.save_wait(id, task, Mail::Closed).await.map(drop);
+        };
+        let mailbox = Mailbox::of(&self.core.records, id, name)?;
+        if self.save_wait(id, task, mailbox.close().await?).await? {
+            let _ = mailbox.empty().await;
+        }
+        Ok(())
+    }
+
+    /// Sees to the entry that tells of a signal. Gives the task's own entry if it may now run.
+    pub(super) async fn wake_for_signal(&self, bell: Entry) -> Result<Option<Entry>, StoreError> {
+        let (records, index) = (&self.core.records, self.core.records.index());
+        let name = RecordId::from_hash(&records.prefix, bell.hash);
+        let found = records.get(&name).await?;
+        if let Some(task) = &found {
+            match decide::on_signal(&task.record, |name| ticket_of(name) == bell.ticket) {
+                Signalled::Wake(signal) => {
+                    let id = holders_id(&name, &task.record).unwrap_or(name.clone());
+                    let mailbox = Mailbox::of(records, &id, signal)?;
+                    if let Some(mail) = mailbox.read().await? {
+                        if self.save_wait(&id, &task.record, mail).await? {
+                            let _ = mailbox.empty().await;
+                        }
+                        // The task's entry is still due at its limit. So this one stays, and
+                        // comes due again after a lease, in case this server dies.
+                        return Ok(entry_for(&id, &task.record));
+                    }
+                }
+                Signalled::LookAgain => {
+                    return index
+                        .put(bell, due_in(LOOK_AGAIN_AFTER), Purpose::Other)
+                        .await
+                        .map(|()| None);
+                }
+                Signalled::Nothing => index.file(&name, task).await?,
+            }
+        }
+        index.ask(Op::Remove(bell), Purpose::Other).await.map(|_| None)
+    }
+
+    /// Returns false if another write came first.
+    async fn save_wait(
+        &self,
+        id: &RecordId,
+        task: &Record,
+        mail: Mail,
+    ) -> Result<bool, StoreError> {
+        let woken = match &mail {
+            Mail::Value(json) => decide::woken(task, Some(json)),
+            Mail::Closed => decide::woken(task, None),
+        };
+        let replace = Action::Replace(task.revision, &woken, woken.retention);
+        Ok(self.core.records.call(id, replace, Purpose::Finish, None).await?.changed)
+    }
+}

@@ -1,0 +1,75 @@
+//! Runs tasks now, so that a test waits for no poll and no real time.
+
+use std::{pin::pin, sync::atomic::Ordering::SeqCst, time::Duration};
+
+use futures::TryStreamExt;
+use tokio::time::sleep;
+
+use super::TestStore;
+use crate::{
+    Engine, Refusal,
+    records::entries::Lists,
+    store::index::{DueIn, Entry},
+    tasks::poll,
+};
+
+const PAUSE: Duration = Duration::from_millis(1);
+
+impl Engine {
+    /// For a test: runs each task that is due, and returns once all have ended, are parked, or wait.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub async fn run_due_tasks(&self) -> Result<(), Refusal> {
+        let board = &self.admin.board;
+        board.signals.is_in_a_test.store(true, SeqCst);
+        loop {
+            while !self.is_idle() {
+                sleep(PAUSE).await;
+            }
+            // The poller may have taken something meanwhile.
+            if poll::take(&self.core, &board.signals, &board.kinds()).await? == 0 && self.is_idle()
+            {
+                return Ok(());
+            }
+        }
+    }
+
+    /// For a test: runs the tasks until each has ended or is parked, and [advances](TestStore::advance)
+    /// the clock of this engine's `store` whenever all of them wait. A signal that has not been sent
+    /// reaches its limit, and results expire as their time passes.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub async fn finish_tasks(&self, store: &TestStore) -> Result<(), Refusal> {
+        loop {
+            self.run_due_tasks().await?;
+            let Some(next) = self.next_task_due_in().await? else { return Ok(()) };
+            store.advance(Duration::from_millis(next.max(0).unsigned_abs() + 1));
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// A task that waits for another's result counts as idle, since that other may be asleep.
+    fn is_idle(&self) -> bool {
+        let has_no_errand = || self.core.keeper.errands.is_empty();
+        let kinds = self.admin.board.kinds();
+        has_no_errand()
+            && kinds.iter().all(|kind| kind.running.lock().len() <= kind.room.waiting())
+            && has_no_errand()
+    }
+
+    async fn next_task_due_in(&self) -> Result<Option<DueIn>, Refusal> {
+        let mut next = None::<DueIn>;
+        for kind in self.admin.board.kinds() {
+            let Lists { first, waited, .. } = Lists::of(kind.list);
+            for list in [first, waited] {
+                let mut entries = pin!(self.core.records.index().entries(Entry::first_of(list)));
+                while let Some((_, due_in)) = entries.try_next().await? {
+                    next = Some(next.map_or(due_in, |next| next.min(due_in)));
+                }
+            }
+        }
+        Ok(next)
+    }
+}
