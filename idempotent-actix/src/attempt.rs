@@ -198,8 +198,8 @@ impl Attempt {
     /// its top, and skips its saved steps and this wait. A time over 3650 days counts as that.
     ///
     /// # Errors
-    /// `not-configured` in a handler or a job, inside a step, after the transaction has begun, or
-    /// beside another wait. Otherwise as [`step`](Self::step).
+    /// `not-configured` in a handler or a job, or after the transaction has begun. Otherwise as
+    /// [`step`](Self::step). Inside a step, or beside another wait, it does not return: the task is held.
     pub async fn sleep(&self, name: &str, time: Duration) -> Result<(), Refusal> {
         Ok(self.begun().sleep(name, time).await?)
     }
@@ -226,8 +226,8 @@ impl Attempt {
 
     /// Says that the `Err` that follows means "nothing happened; try again after `time`", as a 429 does.
     ///
-    /// It costs a task no attempt, and does not park one that holds. The task waits at least a second,
-    /// and longer where many were turned away with it. It is parked once its
+    /// It costs a task no attempt, and one with `OnUnknown::Hold` goes on. The task waits at least a second,
+    /// and longer where many were turned away with it. It is held once its
     /// [`retry_for`](idempotent_core::TaskBuilder::retry_for) is over. Call it inside the step that was turned
     /// away, or right after it. If another step has failed too, the `Err` counts as any other.
     ///

@@ -129,7 +129,7 @@ impl Idempotency {
         })
     }
 
-    /// For a test: runs each task that is due, and returns once all have ended, are parked, or wait.
+    /// For a test: runs each task that is due, and returns once all have ended, are held, or wait.
     ///
     /// # Errors
     /// If the store fails.
@@ -138,7 +138,7 @@ impl Idempotency {
         Ok(self.settings.engine.run_due_tasks().await?)
     }
 
-    /// For a test: runs the tasks until each has ended or is parked, and advances the clock of this
+    /// For a test: runs the tasks until each has ended or is held, and advances the clock of this
     /// service's `store` whenever all of them wait. A signal that has not been sent reaches its limit,
     /// and results expire as their time passes.
     ///
@@ -255,6 +255,26 @@ impl Idempotency {
         Ok(self.settings.engine.release_with_failed_steps(lookup).await?)
     }
 
+    /// Ends a task with no result. None of its further steps runs, and nothing is undone. Until its
+    /// TTL is over it is [`KeyState::Stopped`](crate::KeyState::Stopped), and `wait` and `result` give
+    /// `stopped`. Returns false, and changes nothing, if it has ended.
+    ///
+    /// # Errors
+    /// `in-progress` while an attempt runs and is not overdue. `not-configured` for work that is no task.
+    /// Otherwise if the lookup is invalid or the store fails.
+    pub async fn stop(&self, lookup: &Lookup) -> Result<bool, Refusal> {
+        Ok(self.settings.engine.stop(lookup).await?)
+    }
+
+    /// Makes a task that has failed due now, in place of its next try. Returns false, and changes
+    /// nothing, for any other work, such as a task that sleeps.
+    ///
+    /// # Errors
+    /// If the lookup is invalid, or the store fails.
+    pub async fn retry_now(&self, lookup: &Lookup) -> Result<bool, Refusal> {
+        Ok(self.settings.engine.retry_now(lookup).await?)
+    }
+
     /// Deletes a key's record, and its business key's, so that the next request runs. It also
     /// deletes a record that is unreadable, unless that may be running. Returns whether there
     /// was one.
@@ -277,7 +297,7 @@ impl Idempotency {
         Ok(self.settings.engine.erase(caller).await?)
     }
 
-    /// A clone whose `resolve`, `release`, `forget` and erasures are in the history under this name
+    /// A clone whose actions, such as `release` and `erase`, are in the history under this name
     /// and reason. At most 500 bytes of each are kept.
     pub fn acting_as(&self, who: &str, why: &str) -> Self {
         let mut acting = self.clone();
@@ -285,7 +305,7 @@ impl Idempotency {
         acting
     }
 
-    /// What was resolved, released, forgotten or erased in the last 30 days, the newest first. A store
+    /// What people and reconcilers have done in the last 30 days, the newest first. A store
     /// that has no index gives `not-configured`.
     pub fn history(&self) -> impl Stream<Item = Result<Event, Refusal>> + Send + '_ {
         self.settings.engine.history().err_into()

@@ -321,7 +321,7 @@ impl Engine {
     where
         T: Serialize + DeserializeOwned,
     {
-        self.admin.response(lookup).await?.map(|it| results::read(it.body()?)).transpose()
+        self.admin.result(lookup).await?.map(|json| results::read(&json)).transpose()
     }
 
     /// What [`Attempt::derived_key`] gave this key for `label`. `None` if there is no record, or
@@ -399,6 +399,26 @@ impl Engine {
         Ok(self.admin.settle(lookup, Settlement::ReleaseWithFailedSteps).await?.is_some())
     }
 
+    /// Ends a task with no result. None of its further steps runs, and nothing is undone. Until its
+    /// TTL is over it is [`KeyState::Stopped`](crate::KeyState::Stopped), and `wait` and `result` give
+    /// `stopped`. Returns false, and changes nothing, if it has ended.
+    ///
+    /// # Errors
+    /// `in-progress` while an attempt runs and is not overdue. `not-configured` for work that is no task.
+    /// Otherwise if the lookup is invalid or the store fails.
+    pub async fn stop(&self, lookup: &Lookup) -> Result<bool, Refusal> {
+        Ok(self.admin.settle(lookup, Settlement::Stop).await?.is_some())
+    }
+
+    /// Makes a task that has failed due now, in place of its next try. Returns false, and changes
+    /// nothing, for any other work, such as a task that sleeps.
+    ///
+    /// # Errors
+    /// If the lookup is invalid, or the store fails.
+    pub async fn retry_now(&self, lookup: &Lookup) -> Result<bool, Refusal> {
+        Ok(self.admin.retry_now(lookup).await?.is_some())
+    }
+
     /// Deletes a key's record, and its business key's, so that the next request runs. It also
     /// deletes a record that is unreadable, unless that may be running. Returns whether there
     /// was one.
@@ -421,7 +441,7 @@ impl Engine {
         erasure::erase(&self.admin, caller).await
     }
 
-    /// A clone whose `resolve`, `release`, `forget` and erasures are in the history under this name
+    /// A clone whose actions, such as `release` and `erase`, are in the history under this name
     /// and reason. At most 500 bytes of each are kept.
     #[must_use]
     pub fn acting_as(&self, who: &str, why: &str) -> Self {
@@ -430,7 +450,7 @@ impl Engine {
         acting
     }
 
-    /// What was resolved, released, forgotten or erased in the last 30 days, the newest first. A store
+    /// What people and reconcilers have done in the last 30 days, the newest first. A store
     /// that has no index gives `not-configured`.
     pub fn history(&self) -> impl Stream<Item = Result<Event, Refusal>> + Send + '_ {
         history::until(&self.core.records, u64::MAX).err_into()

@@ -68,9 +68,9 @@ pub struct Policy {
     pub is_admitted: bool,
     /// Whether a job or a task begins only once it has a connection for its transaction.
     pub reserves_connection: bool,
-    /// After how many attempts a task is parked.
+    /// After how many attempts a task is held.
     pub attempts: u32,
-    /// For how long a task's step is tried, before the task is parked.
+    /// For how long a task's step is tried, before the task is held.
     pub retry_for: Duration,
 }
 

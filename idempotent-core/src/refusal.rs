@@ -18,6 +18,8 @@ pub enum RefusalCode {
     BusinessKeyConflict,
     /// 410: the work was done, but its response could not be stored.
     ResponseUnavailable,
+    /// 410: a person has stopped the task, so it has no result.
+    Stopped,
     /// 413: the request is too large or too deep to fingerprint.
     RequestTooLarge,
     /// 422: the key was used with a different request.
@@ -73,6 +75,11 @@ impl RefusalCode {
                 410,
                 "The request was processed, but its response was not kept. \
                  Do not send it again: fetch the result instead.",
+            ),
+            Self::Stopped => (
+                "stopped",
+                410,
+                "This work was stopped, and a part of it may be done. Contact the service's support.",
             ),
             Self::RequestTooLarge => ("request-too-large", 413, "Send a smaller request."),
             Self::RequestMismatch => (

@@ -1,151 +1,216 @@
-//! Releases several keys together, each only if it is still what the list or its export showed.
+//! Releases or resolves several keys together, each only if it is still what the list or its export showed.
 
-use std::collections::HashSet;
+use std::{collections::HashMap, convert::Infallible};
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
 use idempotent_core::{
-    Lookup, Refusal,
+    Lookup, Outcome, Refusal,
     adapter::{Desk, Settlement},
 };
+use serde::{Deserialize, Serialize};
 
 use super::{
     failure::{Failure, cause_of},
     form::{Action, Form},
+    lines,
+    once::{self, Report},
     page::{Query, View, Visit, html},
     row::Row,
-    settle::what_changed,
+    settle::{resolution, what_changed},
 };
 
-const MOST_KEYS: usize = 1000;
+pub(super) const MOST_KEYS: usize = 1000;
 const AT_ONCE: usize = 8;
 
-/// One of the chosen keys.
+/// One line, as it was pasted or ticked.
 struct Chosen {
-    place: Query,
+    number: usize,
+    /// Its mark and its lookup, or why the line is of no use.
+    outcome: Result<(String, Lookup), String>,
+    /// The status and the body to resolve it with.
+    result: Option<(String, String)>,
+}
+
+/// A line, with what would become of it.
+struct Reviewed {
+    chosen: Chosen,
     /// As it is now.
     row: Option<Row>,
-    /// Why it is not released.
-    problem: Option<String>,
+    /// What to do, or why the line is left out.
+    plan: Result<Settlement, String>,
 }
 
 #[derive(Template)]
 #[template(path = "bulk.html")]
-struct Bulk<'a> {
+struct Review<'a> {
     visit: &'a Visit<'a>,
-    back: String,
-    chosen: Vec<Chosen>,
-    /// `None` once they have been released.
-    form: Option<Form>,
+    lines: Vec<Reviewed>,
+    form: Form,
 }
 
-impl Bulk<'_> {
+impl Review<'_> {
     fn count(&self) -> usize {
-        self.chosen.iter().filter(|it| it.problem.is_none()).count()
+        self.lines.iter().filter(|line| line.plan.is_ok()).count()
     }
+
+    fn verb(&self) -> &'static str {
+        if resolves(&self.form) { "Resolve" } else { "Release" }
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Settled {
+    /// "Released" or "Resolved".
+    what: String,
+    back: String,
+    lines: Vec<SettledLine>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct SettledLine {
+    number: usize,
+    /// Its record's name, and what to show of it. Both are empty for a line that names none.
+    name: String,
+    title: String,
+    problem: Option<String>,
+}
+
+impl Report for Settled {
+    const NAME: &str = "settlement";
+}
+
+#[derive(Template)]
+#[template(path = "settled.html")]
+struct ResultPage<'a> {
+    visit: &'a Visit<'a>,
+    settled: Settled,
+}
+
+impl ResultPage<'_> {
+    fn count(&self) -> usize {
+        self.settled.lines.iter().filter(|line| line.problem.is_none()).count()
+    }
+}
+
+fn resolves(form: &Form) -> bool {
+    matches!(form.action, Action::ReviewResults | Action::ResolveAll)
 }
 
 pub(super) async fn ask_for_lines(
     visit: &Visit<'_>,
     query: &Query,
 ) -> Result<HttpResponse, Failure> {
-    let list = Query { view: View::List, ..query.clone() };
-    let form = Some(Form::new(visit, Action::Review, &list).await);
-    Ok(html(StatusCode::OK, &Bulk { visit, back: list.link(), chosen: Vec::new(), form }))
+    let action = if query.view == View::Paste { Action::Review } else { Action::ReviewResults };
+    let form = Form::new(visit, action, &Query { view: View::List, ..query.clone() }).await;
+    Ok(html(StatusCode::OK, &Review { visit, lines: Vec::new(), form }))
 }
 
-/// Only a mark at the start of a line counts, since the rest of the line may be a user's text.
-fn marks(form: &Form) -> Result<Vec<(String, Lookup)>, Failure> {
-    let mut seen = HashSet::new();
-    let in_line = |line: &str| {
-        let first = line.trim_start_matches(|it: char| !it.is_ascii_alphanumeric());
-        let mark =
-            first.split(|it: char| !it.is_ascii_hexdigit() && it != '@').next()?.to_lowercase();
-        Desk::from_mark(&mark).map(|lookup| (mark, lookup))
+fn chosen_in(form: &Form) -> Result<Vec<Chosen>, Failure> {
+    let mut first_with = HashMap::new();
+    let read = |line: lines::Line<'_>| {
+        let outcome =
+            line.outcome().ok_or("Its first cell is damaged: copy the line again.".to_owned());
+        let outcome = outcome.and_then(|outcome| {
+            match *first_with.entry(outcome.0.clone()).or_insert(line.number) {
+                first if first == line.number => Ok(outcome),
+                first => Err(format!("It has the same key as line {first}.")),
+            }
+        });
+        Chosen { number: line.number, outcome, result: line.result() }
     };
-    let marks = Vec::from_iter(
-        lines(&form.outcome).filter_map(in_line).filter(|it| seen.insert(it.0.clone())),
-    );
+    let chosen = Vec::from_iter(lines::of(&form.outcome).take(MOST_KEYS + 1).map(read));
     let refuse = |title, advice| Err(Failure::new(StatusCode::BAD_REQUEST, title, advice));
-    match marks.len() {
-        0 => refuse(
-            "No key is chosen",
-            "Tick some in the list, or paste lines of its export that start with the column \"outcome\".",
-        ),
-        1..=MOST_KEYS => Ok(marks),
-        _ => refuse("Too many keys", "Release at most 1000 at a time."),
+    match chosen.len() {
+        0 => refuse("No key is chosen", "Tick some in the list, or paste lines of its export."),
+        1..=MOST_KEYS => Ok(chosen),
+        _ => refuse("Too many keys", "Settle at most 1000 at a time."),
     }
 }
 
-/// A line break inside quotes ends no line.
-fn lines(text: &str) -> impl Iterator<Item = &str> {
-    let mut is_quoted = false;
-    text.split(move |letter| {
-        is_quoted ^= letter == '"';
-        letter == '\n' && !is_quoted
-    })
-}
-
-async fn look_at(
-    visit: &Visit<'_>,
-    form: &Form,
-    (mark, lookup): &(String, Lookup),
-) -> Result<Chosen, Refusal> {
-    let place = Query {
-        name: visit.desk().name_of(lookup)?,
-        from: form.place.clone(),
-        ..Query::of(View::Record)
+async fn look_at(visit: &Visit<'_>, form: &Form, chosen: Chosen) -> Result<Reviewed, Refusal> {
+    let (mark, lookup) = match &chosen.outcome {
+        Ok(outcome) => outcome,
+        Err(problem) => return Ok(Reviewed { plan: Err(problem.clone()), chosen, row: None }),
     };
-    let (row, mut problem) = (Row::at(visit, &place).await?, None);
-    if !row.as_ref().is_some_and(|row| row.mark() == *mark && row.can_release()) {
-        problem = Some(what_changed(visit, &place, mark).await?);
-    }
-    Ok(Chosen { place, row, problem })
+    let place =
+        Query { from: form.place.clone(), ..Query::of_record(&visit.desk().name_of(lookup)?) };
+    let row = Row::at(visit, &place).await?;
+    let is_as_shown = row.as_ref().is_some_and(|row| row.mark() == *mark && row.can_release());
+    let plan = match (chosen.result.clone(), resolves(form)) {
+        _ if !is_as_shown => Err(what_changed(visit, &place, mark).await?),
+        (None, false) => Ok(Settlement::Release),
+        (Some(_), false) => {
+            Err("It has a status, so its work seems to be done: resolve it.".into())
+        }
+        (None, true) => Err("Its last cells have no status and body.".into()),
+        (Some((status, body)), true) => {
+            let content_type = form.content_type.clone();
+            resolution(visit, &Form { status, body, content_type, ..Form::default() }).await
+        }
+    };
+    Ok(Reviewed { chosen, row, plan })
 }
 
-pub(super) async fn review(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse, Failure> {
-    let (marks, list) = (marks(form)?, Query::from_link(&form.place));
-    let chosen = stream::iter(&marks).map(|mark| look_at(visit, form, mark)).buffered(AT_ONCE);
-    let chosen: Vec<_> = chosen.try_collect().await?;
-    let ready = marks
-        .iter()
-        .zip(&chosen)
-        .filter(|(_, it)| it.problem.is_none())
-        .map(|(it, _)| it.0.as_str());
-    let mut form = Form::new(visit, Action::ReleaseAll, &list).await;
-    form.outcome = Vec::from_iter(ready).join("\n");
-    Ok(html(StatusCode::OK, &Bulk { visit, back: list.link(), chosen, form: Some(form) }))
+pub(super) async fn review(visit: &Visit<'_>, sent: &Form) -> Result<HttpResponse, Failure> {
+    let lines = stream::iter(chosen_in(sent)?).map(|line| look_at(visit, sent, line));
+    let lines = lines.buffered(AT_ONCE).try_collect().await?;
+    let action = if resolves(sent) { Action::ResolveAll } else { Action::ReleaseAll };
+    let mut form = Form::new(visit, action, &Query::from_link(&sent.place)).await;
+    (form.outcome, form.content_type) = (sent.outcome.clone(), sent.content_type.clone());
+    Ok(html(StatusCode::OK, &Review { visit, lines, form }))
 }
 
-pub(super) async fn release(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse, Failure> {
-    let (marks, acting) = (marks(form)?, visit.acting(&form.why));
-    let release = async |mark: &(String, Lookup)| {
-        let released = async {
-            let before = look_at(visit, form, mark).await?;
-            Ok(match Desk::of(&acting).settle(&mark.1, Settlement::Release).await? {
-                Some(_) => Chosen { problem: None, ..before },
-                None => Chosen {
-                    problem: Some(what_changed(visit, &before.place, &mark.0).await?),
-                    ..before
-                },
-            })
+async fn settle(visit: &Visit<'_>, form: &Form, chosen: Chosen) -> SettledLine {
+    let (number, outcome) = (chosen.number, chosen.outcome.clone().ok());
+    let name = outcome.as_ref().and_then(|it| visit.desk().name_of(&it.1).ok()).unwrap_or_default();
+    let mut title = name.clone();
+    let settled = async {
+        let Reviewed { row, plan, .. } = look_at(visit, form, chosen).await?;
+        title = row.map_or(name.clone(), |row| row.title().to_owned());
+        let (Ok(settlement), Some((mark, lookup))) = (plan.clone(), &outcome) else {
+            return Ok(plan.err());
         };
-        released.await.unwrap_or_else(|refusal: Refusal| {
-            let place = Query {
-                name: visit.desk().name_of(&mark.1).unwrap_or_default(),
-                ..Query::of(View::Record)
-            };
-            let problem = format!(
-                "It may or may not be released: reload this page to find out. {}",
-                cause_of(&refusal)
-            );
-            Chosen { place, row: None, problem: Some(problem) }
-        })
+        match Desk::of(&visit.acting(&form.why)).settle(lookup, settlement).await? {
+            Some(_) => Ok(None),
+            None => what_changed(visit, &Query::of_record(&name), mark).await.map(Some),
+        }
     };
-    let chosen = stream::iter(&marks).map(release).buffered(AT_ONCE).collect().await;
-    Ok(html(
-        StatusCode::OK,
-        &Bulk { visit, back: Query::from_link(&form.place).link(), chosen, form: None },
-    ))
+    let problem = settled.await.unwrap_or_else(|refusal: Refusal| {
+        let doubt = if refusal.retry_after().is_some() {
+            "It may or may not be settled: open it. "
+        } else {
+            ""
+        };
+        Some(format!("{doubt}{}", cause_of(&refusal)))
+    });
+    SettledLine { number, name, title, problem }
+}
+
+pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse, Failure> {
+    let settle_all = async |chosen: Vec<Chosen>| {
+        let lines = stream::iter(chosen).map(|line| settle(visit, form, line)).buffered(AT_ONCE);
+        let what = if resolves(form) { "Resolved" } else { "Released" }.to_owned();
+        Settled { what, back: Query::from_link(&form.place).link(), lines: lines.collect().await }
+    };
+    let chosen = chosen_in(form)?;
+    match once::run(visit, form, async { Ok::<_, Infallible>(settle_all(chosen).await) }).await {
+        // A store that is full takes no report, and its keys must be settled all the same.
+        Outcome::Refused(_) => Ok(html(
+            StatusCode::OK,
+            &ResultPage { visit, settled: settle_all(chosen_in(form)?).await },
+        )),
+        _ => Ok(Query { done: form.once.clone(), ..Query::of(View::Settled) }.redirect()),
+    }
+}
+
+pub(super) async fn show_result(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
+    let gone = || {
+        let advice = "A result is kept for an hour. The history has each key that was settled.";
+        Failure::new(StatusCode::NOT_FOUND, "This result is gone", advice)
+            .leading_to(Query::of(View::History).link())
+    };
+    let settled = once::report(visit, &query.done).await?.ok_or_else(gone)?;
+    Ok(html(StatusCode::OK, &ResultPage { visit, settled }))
 }

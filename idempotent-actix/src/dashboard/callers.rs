@@ -48,7 +48,7 @@ pub(super) fn is_among(readings: &[Value], caller: Option<&Value>) -> bool {
     caller.map(lower).is_some_and(|caller| readings.iter().any(|it| lower(it) == caller))
 }
 
-fn once_each(all: impl IntoIterator<Item = Value>) -> Vec<Value> {
+pub(super) fn once_each(all: impl IntoIterator<Item = Value>) -> Vec<Value> {
     all.into_iter().fold(Vec::new(), |mut kept, value| {
         kept.extend((!kept.contains(&value)).then_some(value));
         kept

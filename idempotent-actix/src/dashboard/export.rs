@@ -2,88 +2,56 @@
 
 use std::collections::BTreeSet;
 
-use actix_web::{HttpResponse, http::header};
+use actix_web::HttpResponse;
+use idempotent_core::Unfinished;
 
 use super::{
     failure::Failure,
     list::Backlog,
     page::{Query, Visit},
     row::{Row, shown},
+    sheet,
 };
 
-const COLUMNS: [&str; 11] = [
-    "outcome",
-    "record",
-    "operation",
-    "caller",
-    "key",
-    "note",
-    "state",
-    "attempt",
-    "last_step",
-    "last_error",
-    "started",
-];
-
-/// A spreadsheet would run a cell that starts like a formula, and round one that is a long number.
-fn cell(text: &str) -> String {
-    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
-        || text.starts_with(['\t', '\r', '\n']);
-    let is_number = text.parse::<f64>().is_ok();
-    let would_change = is_number && !text.parse::<u32>().is_ok_and(|it| it.to_string() == text);
-    format!(
-        "\"{}{}\"",
-        if is_formula || would_change { "'" } else { "" },
-        text.replace('"', "\"\"")
-    )
-}
-
-fn line(cells: impl IntoIterator<Item = String>) -> String {
-    Vec::from_iter(cells.into_iter().map(|text| cell(&text))).join(",") + "\r\n"
-}
+const COLUMNS: &str =
+    "outcome record operation caller key note state attempt last_step last_error started";
+/// They follow the references. The last two are for a person to fill in, and must stay the last.
+const LAST_COLUMNS: &str = "last_attempt warning status body";
 
 pub(super) async fn download(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
     let entries = Backlog::read(visit, query).await?.entries;
     let labels_of =
-        |operation: Option<&str>| visit.labels(operation.unwrap_or_default(), &query.label);
-    let labels = BTreeSet::from_iter(entries.iter().flat_map(|it| labels_of(it.operation())));
-    // The mark tells a spreadsheet that this is UTF-8.
-    let mut csv = String::from('\u{FEFF}');
-    csv += &line(
-        COLUMNS
-            .map(String::from)
-            .into_iter()
-            .chain(labels.iter().map(|it| format!("reference:{it}"))),
-    );
-    for entry in entries {
-        let own = labels_of(entry.operation());
-        let reference = |label: &&str| {
-            entry.derived_key(label).filter(|_| own.contains(label)).unwrap_or_default()
-        };
-        let (references, caller) =
-            (Vec::from_iter(labels.iter().map(reference)), entry.caller().map(shown));
-        let mut row = Row::of(entry, query);
-        let (mark, state, attempt) =
-            (row.mark(), row.state.to_lowercase(), row.attempt.to_string());
-        let (step, started) = (
-            row.steps.pop().unwrap_or_default(),
-            row.started.map(|it| it.exact).unwrap_or_default(),
-        );
-        let cells = [
-            mark,
-            row.name,
-            row.operation,
-            caller.unwrap_or_default(),
-            row.key,
-            row.note,
-            state,
-            attempt,
-            step,
-            row.last_error,
+        |entry: &Unfinished| visit.labels(entry.operation().unwrap_or_default(), &query.label);
+    let labels = BTreeSet::from_iter(entries.iter().flat_map(labels_of));
+    let names = |columns: &'static str| columns.split(' ').map(String::from);
+    let references = labels.iter().map(|label| format!("reference:{label}"));
+    let head = Vec::from_iter(names(COLUMNS).chain(references).chain(names(LAST_COLUMNS)));
+
+    let line = |entry: Unfinished| {
+        let own = labels_of(&entry);
+        let reference = |label| entry.derived_key(label).filter(|_| own.contains(&label));
+        let references =
+            Vec::from_iter(labels.iter().map(|label| reference(label).unwrap_or_default()));
+        let (caller, row) = (entry.caller().map(shown).unwrap_or_default(), Row::of(entry, query));
+        let [started, last_attempt] = [row.started(), row.last_attempt()]
+            .map(|time| time.map(|it| it.exact).unwrap_or_default());
+        let warning =
+            if row.is_young() { "tried just now: a charge may be on its way" } else { "" };
+        let first = [
+            row.mark(),
+            row.name.clone(),
+            row.operation.clone(),
+            caller,
+            row.key.clone(),
+            row.note.clone(),
+            row.state.name(),
+            row.attempt.to_string(),
+            row.steps.last().cloned().unwrap_or_default(),
+            row.last_error().to_owned(),
             started,
         ];
-        csv += &line(cells.into_iter().chain(references));
-    }
-    let as_file = (header::CONTENT_DISPOSITION, "attachment; filename=\"held.csv\"");
-    Ok(HttpResponse::Ok().content_type("text/csv; charset=utf-8").insert_header(as_file).body(csv))
+        [&first[..], &references, &[last_attempt, warning.to_owned(), String::new(), String::new()]]
+            .concat()
+    };
+    Ok(sheet::download("held.csv", [head].into_iter().chain(entries.into_iter().map(line))))
 }

@@ -8,7 +8,7 @@ use idempotent_core::{Refusal, RefusalCode};
 
 use super::{
     form::{Action, Form},
-    page::{Visit, html},
+    page::{Query, View, Visit, html},
 };
 
 pub(super) struct Failure(Box<Parts>);
@@ -18,7 +18,9 @@ struct Parts {
     title: &'static str,
     advice: String,
     /// The page that shows how things stand.
-    next: Option<String>,
+    next: Option<(String, &'static str)>,
+    /// What the store said that it is not set up for.
+    unsupported: Option<Refusal>,
     /// What was sent.
     form: Option<Form>,
     can_resend: bool,
@@ -38,6 +40,7 @@ impl Failure {
             title,
             advice: advice.into(),
             next: None,
+            unsupported: None,
             form: None,
             can_resend: true,
         }))
@@ -60,6 +63,17 @@ impl Failure {
         Self::from(refusal).after(if is_in_doubt { advice } else { "Nothing was changed." })
     }
 
+    /// For a page that lists. Staff cannot mend a store that has no list, so that advice goes to the log.
+    pub fn of_listing(self) -> Self {
+        let Some(refusal) = &self.0.unsupported else { return self };
+        tracing::warn!(cause = cause_of(refusal), "the dashboard cannot list");
+        let advice = "This service's store cannot list that, as it is set up. You can still find a key, \
+                      and settle it. The service's log tells its programmers more.";
+        let mut failure = Self::new(StatusCode::NOT_IMPLEMENTED, "There is no list here", advice);
+        failure.0.next = Some((Query::of(View::Search).link(), "Search for a key"));
+        failure.for_good()
+    }
+
     /// Puts a sentence before the advice.
     pub fn after(mut self, sentence: &str) -> Self {
         self.0.advice = format!("{sentence} {}", self.0.advice);
@@ -73,7 +87,7 @@ impl Failure {
     }
 
     pub fn leading_to(mut self, link: String) -> Self {
-        self.0.next = Some(link);
+        self.0.next = Some((link, "See how it stands"));
         self
     }
 
@@ -100,11 +114,12 @@ impl From<Refusal> for Failure {
             RefusalCode::NotConfigured => "This cannot be done here",
             _ => "That did not work",
         };
-        Self::new(
-            StatusCode::from_u16(refusal.code().status()).unwrap_or_default(),
-            title,
-            cause_of(&refusal),
-        )
+        let status = StatusCode::from_u16(refusal.code().status()).unwrap_or_default();
+        let mut failure = Self::new(status, title, cause_of(&refusal));
+        if refusal.code() == RefusalCode::NotConfigured {
+            (failure.0.can_resend, failure.0.unsupported) = (false, Some(refusal));
+        }
+        failure
     }
 }
 

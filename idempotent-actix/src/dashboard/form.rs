@@ -1,5 +1,6 @@
 //! What a page sends.
 
+use idempotent_core::adapter::request::Key;
 use serde::Deserialize;
 
 use super::page::{Query, Visit};
@@ -9,16 +10,42 @@ use super::page::{Query, Visit};
 pub(super) enum Action {
     Resolve,
     Release,
+    Stop,
     /// Shows what would be released.
     #[default]
     Review,
     ReleaseAll,
+    /// Shows what would be resolved.
+    ReviewResults,
+    ResolveAll,
+    Retry,
+    RetryAll,
     Erase,
 }
 
 impl Action {
     pub fn name(self) -> &'static str {
-        ["resolve", "release", "review", "release-all", "erase"][self as usize]
+        match self {
+            Self::Resolve => "resolve",
+            Self::Release => "release",
+            Self::Stop => "stop",
+            Self::Review => "review",
+            Self::ReleaseAll => "release-all",
+            Self::ReviewResults => "review-results",
+            Self::ResolveAll => "resolve-all",
+            Self::Retry => "retry",
+            Self::RetryAll => "retry-all",
+            Self::Erase => "erase",
+        }
+    }
+
+    /// Whether it may do work twice, or leave it half done.
+    pub fn needs_reason(self) -> bool {
+        matches!(self, Self::Release | Self::ReleaseAll | Self::Stop)
+    }
+
+    pub fn is_review(self) -> bool {
+        matches!(self, Self::Review | Self::ReviewResults)
     }
 }
 
@@ -43,12 +70,13 @@ pub(super) struct Form {
     pub body: String,
     /// As JSON.
     pub caller: String,
-    /// Tells a second click on Erase from a second erasure.
+    /// Tells a second click from a second action.
     pub once: String,
 }
 
 impl Form {
     pub async fn new(visit: &Visit<'_>, action: Action, place: &Query) -> Self {
-        Self { action, token: visit.token().await, place: place.link(), ..Self::default() }
+        let (token, once) = (visit.token().await, Key::random().as_str().to_owned());
+        Self { action, token, once, place: place.link(), ..Self::default() }
     }
 }

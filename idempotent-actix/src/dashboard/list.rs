@@ -8,11 +8,13 @@ use futures::TryStreamExt;
 use idempotent_core::{KeyState, Unfinished};
 
 use super::{
+    bulk::MOST_KEYS,
     callers,
     failure::{Failure, if_kept},
     form::{Action, Form},
     page::{Query, View, Visit, html},
     row::{Row, position_of},
+    tasks,
 };
 
 const ROWS_A_PAGE: usize = 25;
@@ -62,6 +64,8 @@ struct List<'a> {
     query: &'a Query,
     backlog: Backlog,
     tasks_due: u64,
+    /// How many tasks have failed, and the most attempts that one of them has had.
+    failing: (usize, u32),
     rows: Vec<Row>,
     form: Form,
     page: usize,
@@ -74,7 +78,12 @@ impl List<'_> {
     }
 
     fn link_to_operation(&self, operation: &str) -> String {
-        Query { operation: operation.into(), page: None, ..self.query.clone() }.link()
+        Query { operation: operation.into(), page: None, ticked: false, ..self.query.clone() }
+            .link()
+    }
+
+    fn link_to_other_ticks(&self) -> String {
+        Query { ticked: !self.query.ticked, page: None, ..self.query.clone() }.link()
     }
 
     fn link_to_state(&self, running: bool) -> String {
@@ -84,13 +93,19 @@ impl List<'_> {
 
 pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
     let mut backlog = Backlog::read(visit, query).await?;
-    let pages = backlog.entries.len().div_ceil(ROWS_A_PAGE).max(1);
+    let rows_a_page = if query.ticked { MOST_KEYS } else { ROWS_A_PAGE };
+    let pages = backlog.entries.len().div_ceil(rows_a_page).max(1);
     let page = query.page.unwrap_or(1).clamp(1, pages);
-    let shown = backlog.entries.drain(..).skip((page - 1) * ROWS_A_PAGE).take(ROWS_A_PAGE);
+    let shown = backlog.entries.drain(..).skip((page - 1) * rows_a_page).take(rows_a_page);
     let rows = shown.map(|entry| Row::of(entry, query)).collect();
     let tasks_due = if_kept(visit.desk().tasks_due().await)?;
-    let form = Form::new(visit, Action::Review, query).await;
-    Ok(html(StatusCode::OK, &List { visit, query, backlog, tasks_due, rows, form, page, pages }))
+    let failing = if_kept(tasks::failing(visit).await)?;
+    let failing = (failing.len(), failing.iter().map(Unfinished::attempt).max().unwrap_or(0));
+    let form = Form::new(visit, Action::Review, &Query { ticked: false, ..query.clone() }).await;
+    Ok(html(
+        StatusCode::OK,
+        &List { visit, query, backlog, tasks_due, failing, rows, form, page, pages },
+    ))
 }
 
 /// The key that follows a record in the list that led to it. After the last comes the list.

@@ -9,13 +9,16 @@ mod export;
 mod failure;
 mod form;
 mod history;
+mod lines;
 mod list;
+mod once;
 mod page;
 mod posted;
 mod record;
 mod row;
 mod search;
 mod settle;
+mod sheet;
 mod tasks;
 
 use std::{fmt, rc::Rc, sync::atomic::Ordering::Relaxed};
@@ -116,15 +119,19 @@ async fn get(visit: &Visit<'_>) -> Result<HttpResponse, Failure> {
     let query = serde_urlencoded::from_str::<Query>(visit.request.query_string());
     let query = &query.map_err(|_| Failure::malformed(StatusCode::BAD_REQUEST))?;
     match query.view {
-        View::List => list::show(visit, query).await,
-        View::Next => list::go_to_next(visit, query).await,
-        View::Export => export::download(visit, query).await,
-        View::Paste => bulk::ask_for_lines(visit, query).await,
-        View::Tasks => tasks::show(visit, query).await,
-        View::History => history::show(visit, query).await,
+        View::List => list::show(visit, query).await.map_err(Failure::of_listing),
+        View::Next => list::go_to_next(visit, query).await.map_err(Failure::of_listing),
+        View::Export => export::download(visit, query).await.map_err(Failure::of_listing),
+        View::Paste | View::PasteResults => bulk::ask_for_lines(visit, query).await,
+        View::Settled => bulk::show_result(visit, query).await,
+        View::Tasks => tasks::show(visit, query).await.map_err(Failure::of_listing),
+        View::History => history::show(visit, query).await.map_err(Failure::of_listing),
+        View::HistoryExport => history::download(visit, query).await.map_err(Failure::of_listing),
         View::Search => search::show(visit, query).await,
         View::Record => record::show(visit, query).await,
-        View::Resolve | View::Release => settle::confirm(visit, query).await,
+        View::Resolve => settle::confirm(visit, query, Action::Resolve).await,
+        View::Release => settle::confirm(visit, query, Action::Release).await,
+        View::Stop => settle::confirm(visit, query, Action::Stop).await,
         View::Erase => erase::show(visit, query).await,
     }
 }
@@ -136,10 +143,17 @@ async fn post(visit: &Visit<'_>, payload: web::Payload) -> Result<HttpResponse, 
         let advice = "Nothing was changed. Sign in from another tab, then send this form again.";
         visit.staff.ok_or_else(|| Failure::not_staff(advice))?;
         posted::check_origin(&form, visit).await?;
+        if form.action.needs_reason() && form.why.trim().is_empty() {
+            let advice =
+                "Nothing was changed. Say what you know, such as what the provider told you.";
+            return Err(Failure::new(StatusCode::BAD_REQUEST, "This needs a reason", advice));
+        }
         match form.action {
-            Action::Resolve | Action::Release => settle::take(visit, &form).await,
-            Action::Review => bulk::review(visit, &form).await,
-            Action::ReleaseAll => bulk::release(visit, &form).await,
+            Action::Resolve | Action::Release | Action::Stop => settle::take(visit, &form).await,
+            Action::Review | Action::ReviewResults => bulk::review(visit, &form).await,
+            Action::ReleaseAll | Action::ResolveAll => bulk::take(visit, &form).await,
+            Action::Retry => tasks::retry_one(visit, &form).await,
+            Action::RetryAll => tasks::retry_all(visit, &form).await,
             Action::Erase => erase::take(visit, &form).await,
         }
     };

@@ -61,19 +61,24 @@ impl Visit<'_> {
 }
 
 #[derive(Clone, Copy, Default, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub(super) enum View {
     #[default]
     List,
     Next,
     Export,
     Paste,
+    PasteResults,
+    /// What came of a release or a resolve of several keys.
+    Settled,
     Tasks,
     History,
+    HistoryExport,
     Search,
     Record,
     Resolve,
     Release,
+    Stop,
     Erase,
 }
 
@@ -89,6 +94,12 @@ pub(super) struct Query {
     pub caller: String,
     pub label: String,
     pub running: bool,
+    /// Whether the list has all its keys on one page, and ticked.
+    pub ticked: bool,
+    /// The state of the tasks, or the kind of the events, that a list is to have.
+    pub only: String,
+    /// A text that the history's events are to have.
+    pub text: String,
     pub page: Option<usize>,
     /// The mark of the outcome that the page before showed.
     pub outcome: String,
@@ -105,6 +116,10 @@ impl Query {
         Self { view, ..Self::default() }
     }
 
+    pub fn of_record(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::of(View::Record) }
+    }
+
     /// An address that makes no sense is the list's.
     pub fn from_link(link: &str) -> Self {
         serde_urlencoded::from_str(link.trim_start_matches('?')).unwrap_or_default()
@@ -112,7 +127,8 @@ impl Query {
 
     pub fn link(&self) -> String {
         let all = serde_urlencoded::to_string(self).unwrap_or_default();
-        let is_set = |pair: &&str| !pair.ends_with('=') && *pair != "running=false";
+        let is_set =
+            |pair: &&str| !pair.ends_with('=') && !["running=false", "ticked=false"].contains(pair);
         format!("?{}", Vec::from_iter(all.split('&').filter(is_set)).join("&"))
     }
 

@@ -5,9 +5,10 @@ use askama::Template;
 
 use super::{
     failure::{Failure, if_kept},
+    form::{Action, Form},
     history::Line,
     page::{Query, View, Visit, html},
-    row::Row,
+    row::{Row, State},
 };
 
 #[derive(Template)]
@@ -22,6 +23,10 @@ struct Record<'a> {
     /// The action that led here, as the store has it.
     done: Option<Line>,
     history: Vec<Line>,
+    /// The tasks that it has submitted.
+    rows: Vec<Row>,
+    /// For trying a task now.
+    form: Form,
 }
 
 impl Record<'_> {
@@ -60,11 +65,14 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
                 .extend(visit.engine().derived_key(&lookup, label).await?.map(|key| (label, key)));
         }
     }
-    let status = if row.is_some() || done.is_some() || !history.is_empty() {
+    let rows = Row::each(visit, &if_kept(desk.tasks_of(&lookup).await)?, query).await?;
+    let form =
+        Form::new(visit, Action::Retry, &Query::from_link(&query.link_to(View::Record))).await;
+    let status = if row.is_some() || done.is_some() || !history.is_empty() || !rows.is_empty() {
         StatusCode::OK
     } else {
         StatusCode::NOT_FOUND
     };
     let (done, history) = (done.map(Line::from), history.into_iter().map(Line::from).collect());
-    Ok(html(status, &Record { visit, query, row, references, done, history }))
+    Ok(html(status, &Record { visit, query, row, references, done, history, rows, form }))
 }

@@ -1,11 +1,74 @@
 //! A record, as a line of a table or the top of its page.
 
-use std::time::UNIX_EPOCH;
+use std::{
+    fmt,
+    time::{Duration, UNIX_EPOCH},
+};
 
-use idempotent_core::{KeyState, KeyStatus, Refusal, Unfinished, adapter::Desk};
+use idempotent_core::{KeyState, KeyStatus, Refusal, Unfinished, WaitsFor, adapter::Desk};
 use serde_json::Value;
 
 use super::page::{Query, Time, View, Visit};
+
+/// Until then, a call of the last attempt may not yet show at its provider.
+const YOUNG_FOR: Duration = Duration::from_mins(15);
+
+/// Where a record stands, in the word that a page shows. Those that need a person come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum State {
+    Held,
+    Overdue,
+    Stranded,
+    Retrying,
+    Running,
+    /// A task that only lacks a server.
+    Waiting,
+    /// A task in a sleep, or a wait for a signal.
+    Sleeping,
+    Unknown,
+    /// It answered 202.
+    Accepted,
+    Succeeded,
+    Failed,
+    Stopped,
+}
+
+impl State {
+    pub fn of(entry: &Unfinished) -> Self {
+        match (entry.is_held(), entry.state(), entry.waits_for()) {
+            (true, KeyState::Running, _) => Self::Overdue,
+            (true, KeyState::Waiting, _) => Self::Stranded,
+            (true, ..) => Self::Held,
+            (_, _, Some(WaitsFor::Retry)) => Self::Retrying,
+            (_, _, Some(WaitsFor::Sleep(_) | WaitsFor::Signal(_))) => Self::Sleeping,
+            (_, state, _) => state.into(),
+        }
+    }
+
+    /// As a class, a cell and an address have it.
+    pub fn name(self) -> String {
+        self.to_string().to_lowercase()
+    }
+}
+
+impl From<KeyState> for State {
+    fn from(state: KeyState) -> Self {
+        match state {
+            KeyState::Running => Self::Running,
+            KeyState::Waiting => Self::Waiting,
+            KeyState::Succeeded => Self::Succeeded,
+            KeyState::Failed => Self::Failed,
+            KeyState::Stopped => Self::Stopped,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
 
 pub(super) struct Row {
     pub place: Query,
@@ -14,13 +77,11 @@ pub(super) struct Row {
     pub key: String,
     pub caller: String,
     pub note: String,
-    pub state: &'static str,
+    pub state: State,
     pub attempt: u32,
     pub steps: Vec<String>,
-    pub last_error: String,
     pub response_status: Option<u16>,
-    pub started: Option<Time>,
-    pub next_try: Option<Time>,
+    pub is_erased: bool,
     pub expires: Time,
     /// `None` once it has ended, or was released.
     pub entry: Option<Unfinished>,
@@ -35,6 +96,15 @@ pub(super) fn position_of(entry: &Unfinished) -> String {
 /// A text without its quotes, and anything else as JSON.
 pub(super) fn shown(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// What a sleeping task waits for. Empty for any other.
+pub(super) fn wait_of(entry: &Unfinished) -> String {
+    match entry.waits_for() {
+        Some(WaitsFor::Sleep(name)) => format!("the end of {name}"),
+        Some(WaitsFor::Signal(name)) => format!("the signal {name}"),
+        _ => String::new(),
+    }
 }
 
 impl Row {
@@ -54,19 +124,11 @@ impl Row {
             key: entry.key().unwrap_or_default().into(),
             caller: entry.caller().map(Value::to_string).unwrap_or_default(),
             note: entry.note().map(shown).unwrap_or_default(),
-            state: match (entry.is_held(), entry.is_task(), entry.state()) {
-                (true, _, KeyState::Running) => "Overdue",
-                (true, true, KeyState::Waiting) => "Stranded",
-                (true, true, _) => "Parked",
-                (true, false, _) => "Held",
-                (false, _, state) => word(state),
-            },
+            state: State::of(&entry),
             attempt: entry.attempt(),
             steps: entry.steps().into(),
-            last_error: entry.last_error().unwrap_or_default().into(),
             response_status: None,
-            started: entry.started_at().map(Time::from),
-            next_try: entry.next_try_at().map(Time::from),
+            is_erased: false,
             expires: entry.expires_at().into(),
             entry: Some(entry),
         }
@@ -76,6 +138,7 @@ impl Row {
     pub async fn at(visit: &Visit<'_>, place: &Query) -> Result<Option<Self>, Refusal> {
         let (lookup, engine) = (place.lookup(), visit.engine());
         let Some(status) = engine.status(&lookup).await? else { return Ok(None) };
+        let is_erased = status.is_erased;
         let mut row = match engine.find_unfinished(&lookup).await? {
             Some(entry) => Self::of(entry, place),
             None => Self::of_status(visit.desk().name_of(&lookup)?, status),
@@ -84,32 +147,40 @@ impl Row {
             (row.operation, row.key, row.caller) =
                 (place.operation.clone(), place.key.clone(), place.caller.clone());
         }
-        Ok(Some(Self { place: place.clone(), ..row }))
+        Ok(Some(Self { place: place.clone(), is_erased, ..row }))
+    }
+
+    /// The records with these names that exist. `from` is the page that they are on.
+    pub async fn each(
+        visit: &Visit<'_>,
+        names: &[String],
+        from: &Query,
+    ) -> Result<Vec<Self>, Refusal> {
+        let mut rows = Vec::new();
+        for name in names {
+            rows.extend(
+                Self::at(visit, &Query { from: from.link(), ..Query::of_record(name) }).await?,
+            );
+        }
+        Ok(rows)
     }
 
     fn of_status(name: String, status: KeyStatus) -> Self {
-        let (place, operation, key, caller, note, last_error, started, next_try, entry) =
-            Default::default();
-        let state =
-            if status.response_status == Some(202) { "Accepted" } else { word(status.state) };
-        let (expires, steps) = (status.expires_at.into(), Vec::from_iter(status.last_step));
-        let KeyStatus { attempt, response_status, .. } = status;
+        let KeyStatus { attempt, response_status, steps, is_erased, .. } = status;
         Self {
-            place,
+            place: Query::default(),
             name,
-            operation,
-            key,
-            caller,
-            note,
-            state,
+            operation: String::new(),
+            key: String::new(),
+            caller: String::new(),
+            note: String::new(),
+            state: if response_status == Some(202) { State::Accepted } else { status.state.into() },
             attempt,
             steps,
-            last_error,
             response_status,
-            started,
-            next_try,
-            expires,
-            entry,
+            is_erased,
+            expires: status.expires_at.into(),
+            entry: None,
         }
     }
 
@@ -117,13 +188,48 @@ impl Row {
         self.place.link_to(View::Record)
     }
 
+    /// Its key, or else its record's name.
+    pub fn title(&self) -> &str {
+        if self.key.is_empty() { &self.name } else { &self.key }
+    }
+
     /// An action on this applies only to the outcome that is shown.
     pub fn mark(&self) -> String {
         self.entry.as_ref().map(Desk::mark).unwrap_or_default()
     }
 
+    pub fn started(&self) -> Option<Time> {
+        self.entry.as_ref()?.started_at().map(Time::from)
+    }
+
+    pub fn last_attempt(&self) -> Option<Time> {
+        self.entry.as_ref()?.last_attempt_at().map(Time::from)
+    }
+
+    /// Whether its last attempt is so recent that a provider's "not found" proves nothing.
+    pub fn is_young(&self) -> bool {
+        let at = self.entry.as_ref().and_then(Unfinished::last_attempt_at);
+        self.state == State::Overdue
+            || at.is_some_and(|at| at.elapsed().unwrap_or_default() < YOUNG_FOR)
+    }
+
+    pub fn next_try(&self) -> Option<Time> {
+        self.entry.as_ref()?.next_try_at().map(Time::from)
+    }
+
+    pub fn wait(&self) -> String {
+        self.entry.as_ref().map(wait_of).unwrap_or_default()
+    }
+
+    pub fn last_error(&self) -> &str {
+        self.entry.as_ref().and_then(Unfinished::last_error).unwrap_or_default()
+    }
+
     pub fn is_task(&self) -> bool {
-        self.entry.as_ref().is_some_and(Unfinished::is_task)
+        let has_past_steps = self.response_status.is_some() && !self.steps.is_empty();
+        has_past_steps
+            || self.state == State::Stopped
+            || self.entry.as_ref().is_some_and(Unfinished::is_task)
     }
 
     pub fn recovers(&self) -> bool {
@@ -140,15 +246,5 @@ impl Row {
 
     pub fn failed_steps(&self) -> &[String] {
         self.entry.as_ref().map_or(&[], Unfinished::failed_steps)
-    }
-}
-
-fn word(state: KeyState) -> &'static str {
-    match state {
-        KeyState::Running => "Running",
-        KeyState::Waiting => "Waiting",
-        KeyState::Succeeded => "Succeeded",
-        KeyState::Failed => "Failed",
-        _ => "Unknown",
     }
 }

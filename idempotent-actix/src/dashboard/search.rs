@@ -2,17 +2,18 @@
 //!
 //! A finished record keeps neither, so its name is worked out for each operation that is known.
 
-use std::{collections::BTreeSet, future::ready};
+use std::{cmp::Reverse, collections::BTreeSet, future::ready};
 
 use actix_web::{HttpRequest, HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
-use idempotent_core::{Unfinished, adapter::request::Key};
+use idempotent_core::{Event, Refusal, Unfinished, adapter::request::Key};
 use serde_json::Value;
 
 use super::{
     callers::{self, bare},
     failure::{Failure, if_kept},
+    history::Line,
     page::{Query, View, Visit, html},
     row::Row,
 };
@@ -27,6 +28,8 @@ struct Search<'a> {
     query: &'a Query,
     operations: BTreeSet<String>,
     rows: Vec<Row>,
+    /// What people have done to the key, also where it has no record now.
+    history: Vec<Line>,
     /// Whether held keys were found without their caller.
     has_list: bool,
 }
@@ -52,7 +55,8 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
     let (key, callers) = (bare(&query.key), callers::in_each_case(&query.caller));
     let mut operations = visit.dashboard.idempotency.settings.operations.all();
     operations.extend(visit.directory().await.unwrap_or_default().operations);
-    let mut page = Search { visit, query, operations, rows: Vec::new(), has_list: true };
+    let mut page =
+        Search { visit, query, operations, rows: Vec::new(), history: Vec::new(), has_list: true };
     if key.is_empty() {
         return Ok(html(StatusCode::OK, &page));
     }
@@ -89,17 +93,35 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
             places.extend(keys.iter().map(|key| Query { key: key.clone(), ..place.clone() }));
         }
     }
-    let found = stream::iter(&places).map(|place| look_at(visit, place)).buffered(LOOKUPS_AT_ONCE);
-    for row in found.try_collect::<Vec<_>>().await?.into_iter().flatten() {
-        page.rows.extend(page.rows.iter().all(|it| it.name != row.name).then_some(row));
+    let found = stream::iter(&places).map(|place| look_at(visit, place, query));
+    for Found { rows, events } in found.buffered(LOOKUPS_AT_ONCE).try_collect::<Vec<_>>().await? {
+        for row in rows {
+            page.rows.extend(page.rows.iter().all(|it| it.name != row.name).then_some(row));
+        }
+        page.history.extend(events.into_iter().map(Line::from));
     }
+    page.history.sort_by_key(|line| Reverse(line.event.at));
+    page.history.dedup_by_key(|line| line.event.at);
     Ok(html(StatusCode::OK, &page))
 }
 
+/// A record and its tasks, and its history. Each may outlast the others.
+#[derive(Default)]
+struct Found {
+    rows: Vec<Row>,
+    events: Vec<Event>,
+}
+
 /// Most places are guesses, so only a store that fails is an error.
-async fn look_at(visit: &Visit<'_>, place: &Query) -> Result<Option<Row>, Failure> {
-    match Row::at(visit, place).await {
+async fn look_at(visit: &Visit<'_>, place: &Query, search: &Query) -> Result<Found, Failure> {
+    let (desk, lookup) = (visit.desk(), place.lookup());
+    let found = async {
+        let mut rows = Vec::from_iter(Row::at(visit, place).await?);
+        rows.extend(Row::each(visit, &if_kept(desk.tasks_of(&lookup).await)?, search).await?);
+        Ok::<_, Refusal>(Found { rows, events: if_kept(desk.history_of(&lookup).await)? })
+    };
+    match found.await {
         Err(refusal) if refusal.code().status() >= 500 => Err(refusal.into()),
-        found => Ok(found.ok().flatten()),
+        found => Ok(found.unwrap_or_default()),
     }
 }

@@ -1,4 +1,4 @@
-//! Resolve and release: each is confirmed on a page, then taken by a POST.
+//! Resolve, release and stop: each is confirmed on a page, then taken by a POST.
 
 use actix_web::{
     HttpResponse,
@@ -16,7 +16,7 @@ use super::{
     form::{Action, Form},
     history::Line,
     page::{Query, View, Visit, html},
-    row::Row,
+    row::{Row, State},
 };
 
 #[derive(Template)]
@@ -37,10 +37,12 @@ pub(super) async fn what_changed(
     let now = match Row::at(visit, place).await? {
         None => "It has no record now: it was released or freed, or it expired.".to_owned(),
         Some(row) => match (row.state, row.response_status) {
-            ("Running", _) => "An attempt is running now.".to_owned(),
-            ("Waiting", _) => "It is waiting for its next attempt.".to_owned(),
+            (State::Running, _) => "An attempt is running now.".to_owned(),
+            (State::Waiting | State::Retrying, _) => "It is waiting for its next attempt.".to_owned(),
+            (State::Sleeping, _) => format!("It waits for {}.", row.wait()),
+            (State::Stopped, _) => "It is stopped.".to_owned(),
             (_, Some(status)) => format!("It is finished, with the status {status}."),
-            ("Failed", _) => "It is free for its next retry.".to_owned(),
+            (State::Failed, _) => "It is free for its next retry.".to_owned(),
             _ if row.mark() == mark => "Its business key's record stands for it: search for its key.".to_owned(),
             _ => "It was tried again, and is stuck again. What the provider told you is out of date: ask again.".to_owned(),
         },
@@ -51,7 +53,7 @@ pub(super) async fn what_changed(
     }))
 }
 
-async fn changed(visit: &Visit<'_>, place: &Query, mark: &str) -> Failure {
+pub(super) async fn changed(visit: &Visit<'_>, place: &Query, mark: &str) -> Failure {
     match what_changed(visit, place, mark).await {
         Ok(what) => Failure::new(
             StatusCode::CONFLICT,
@@ -64,11 +66,18 @@ async fn changed(visit: &Visit<'_>, place: &Query, mark: &str) -> Failure {
     }
 }
 
-pub(super) async fn confirm(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
-    let action = if query.view == View::Resolve { Action::Resolve } else { Action::Release };
+pub(super) async fn confirm(
+    visit: &Visit<'_>,
+    query: &Query,
+    action: Action,
+) -> Result<HttpResponse, Failure> {
     let is_as_shown = |row: &Row| {
         (query.outcome.is_empty() || query.outcome == row.mark())
-            && if action == Action::Resolve { row.can_resolve() } else { row.can_release() }
+            && match action {
+                Action::Release => row.can_release(),
+                Action::Stop => row.can_resolve() && row.is_task(),
+                _ => row.can_resolve(),
+            }
     };
     let Some(row) = Row::at(visit, query).await?.filter(is_as_shown) else {
         return Err(changed(visit, query, &query.outcome).await);
@@ -88,18 +97,12 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
         Failure::new(StatusCode::BAD_REQUEST, "That response will not do", advice)
             .after("Nothing was changed.")
     };
-    let mut settlement = match form.failed_steps {
-        true => Settlement::ReleaseWithFailedSteps,
-        false => Settlement::Release,
+    let settlement = match form.action {
+        Action::Resolve => resolution(visit, form).await.map_err(unfit)?,
+        Action::Stop => Settlement::Stop,
+        _ if form.failed_steps => Settlement::ReleaseWithFailedSteps,
+        _ => Settlement::Release,
     };
-    if form.action == Action::Resolve {
-        let stored = visit
-            .dashboard
-            .idempotency
-            .to_stored(response(form).map_err(|it| unfit(it.into()))?)
-            .await;
-        settlement = Settlement::Resolve(stored.map_err(|it| unfit(cause_of(&it.inner)))?);
-    }
     // Only a key leads to the business record of a record that does not name it.
     let lookup = if place.key.is_empty() { shown } else { Desk::as_listed(place.lookup(), &shown) };
     match Desk::of(&visit.acting(&form.why)).settle(&lookup, settlement).await {
@@ -112,6 +115,12 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
         }
         Err(refusal) => Err(Failure::of_action(refusal)),
     }
+}
+
+/// Resolves with the response that a form has. Fails with what is wrong with that.
+pub(super) async fn resolution(visit: &Visit<'_>, form: &Form) -> Result<Settlement, String> {
+    let stored = visit.dashboard.idempotency.to_stored(response(form)?).await;
+    stored.map(Settlement::Resolve).map_err(|refusal| cause_of(&refusal.inner))
 }
 
 fn response(form: &Form) -> Result<HttpResponse, &'static str> {

@@ -1,6 +1,6 @@
 //! What the dashboard needs beyond the public calls.
 
-use std::{collections::BTreeSet, future::ready, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use crate::{
         decide::Settlement,
         describe::{look_at, read_each},
         erasure::{self, Walked},
+        failing,
         history::{self, Actor, Event},
         listings,
         status::Unfinished,
@@ -23,6 +24,7 @@ use crate::{
     record::{Response, Revision},
     records::{lookup::Lookup, own},
     store::{Action, Purpose, index::Entry},
+    tasks::links,
 };
 
 /// Clients choose the methods, so there is an end.
@@ -103,24 +105,43 @@ impl<'a> Desk<'a> {
         Ok(listings::tasks_due(self.admin).await?)
     }
 
-    /// The tasks that wait or run, from a place on. Each comes with its own place.
-    pub async fn tasks(
-        self,
-        from: &str,
-        most: usize,
-    ) -> Result<Vec<(String, Unfinished)>, Refusal> {
-        let (records, from) =
-            (&*self.admin.records, Entry::from_hex(from).unwrap_or(Entry::first_of(0)));
-        let lists = listings::lists_of_tasks(self.admin).await?.split_off(&from.list);
-        let starts = Vec::from_iter(lists.into_iter().map(|list| from.max(Entry::first_of(list))));
-        let entries = stream::iter(starts).flat_map(|from| records.index().entries(from));
-        let tasks = read_each(entries, |(entry, _)| async move {
-            Ok(look_at(records, entry).await?.map(|task| (entry.to_hex(), task)))
-        });
-        Ok(tasks.try_filter(|(_, task)| ready(!task.is_held())).take(most).try_collect().await?)
+    /// The tasks that have failed, and will be tried again.
+    pub fn failing(self) -> impl Stream<Item = Result<Unfinished, Refusal>> + 'a {
+        failing::all(&self.admin.records).err_into()
     }
 
-    /// Resolves or releases, and gives the key of the event. A second click gives the first's.
+    /// The tasks that wait or run, up to `most` of each of the index's lists. With them comes whether
+    /// that is all of them.
+    pub async fn tasks(self, most: usize) -> Result<(Vec<Unfinished>, bool), Refusal> {
+        let (records, mut tasks, mut is_all) = (&*self.admin.records, Vec::new(), true);
+        for list in listings::lists_of_tasks(self.admin).await? {
+            let entries = records.index().entries(Entry::first_of(list)).take(most + 1);
+            let entries: Vec<_> = entries.try_collect().await?;
+            is_all &= entries.len() <= most;
+            let entries = stream::iter(entries).take(most).map(Ok);
+            let read = read_each(entries, |(entry, _)| look_at(records, entry));
+            tasks.extend(read.try_collect::<Vec<_>>().await?);
+        }
+        Ok((tasks, is_all))
+    }
+
+    /// The names of the tasks that a request or a job has submitted under its derived keys.
+    pub async fn tasks_of(self, lookup: &Lookup) -> Result<Vec<String>, Refusal> {
+        let records = &self.admin.records;
+        Ok(links::of(records, lookup.id(&records.prefix)?.hash()).await?)
+    }
+
+    /// As `Engine::retry_now`. Gives the key of the event.
+    pub async fn retry_now(self, lookup: &Lookup) -> Result<Option<String>, Refusal> {
+        Ok(self.admin.retry_now(lookup).await?.map(|key| key.to_string()))
+    }
+
+    /// The same for each failing task, or each of one name. Gives how many that were.
+    pub async fn retry_all_now(self, name: Option<&str>) -> Result<u64, Refusal> {
+        self.admin.retry_all_now(name).await
+    }
+
+    /// Resolves, releases or stops, and gives the key of the event. A second click gives the first's.
     pub async fn settle(
         self,
         lookup: &Lookup,

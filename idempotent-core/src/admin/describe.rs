@@ -111,7 +111,7 @@ pub(crate) async fn describe(
 }
 
 /// One record that cannot be read must not hide the others.
-fn readable(
+pub(super) fn readable(
     id: &RecordId,
     read: Result<Option<Stored>, StoreError>,
 ) -> Result<Option<Stored>, StoreError> {

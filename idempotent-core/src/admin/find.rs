@@ -1,5 +1,7 @@
 //! Looking one key up.
 
+use bytes::Bytes;
+
 use super::{
     Admin,
     describe::business_of,
@@ -7,7 +9,6 @@ use super::{
 };
 use crate::{
     Refusal,
-    record::Response,
     records::{lookup::Lookup, overdue},
     store::{RecordId, StoreError, Stored},
 };
@@ -39,8 +40,8 @@ impl Admin {
         Ok(self.decisive(lookup).await?.map(|(_, stored)| KeyStatus::of(&stored)))
     }
 
-    pub async fn response(&self, lookup: &Lookup) -> Result<Option<Response>, Refusal> {
-        Ok(self.decisive(lookup).await?.and_then(|(_, it)| it.record.response().cloned()))
+    pub async fn result(&self, lookup: &Lookup) -> Result<Option<Bytes>, Refusal> {
+        self.decisive(lookup).await?.and_then(|(_, it)| it.record.result()).transpose()
     }
 
     pub async fn entry(&self, lookup: &Lookup) -> Result<Option<Unfinished>, Refusal> {

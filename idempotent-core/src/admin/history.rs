@@ -45,6 +45,10 @@ pub enum EventKind {
     Forget,
     /// A caller's results were removed.
     Erase,
+    /// A task was ended with no result.
+    Stop,
+    /// A task's next try was brought forward. With no record, that of each task that was failing.
+    Retry,
 }
 
 /// One entry of the history. It holds no response.
@@ -63,10 +67,37 @@ pub struct Event {
     pub record: Option<String>,
     /// The record's operation, where it said.
     pub operation: Option<String>,
-    /// For an erasure: whose, and how many records it has changed.
+    /// For an erasure: whose, and how many records it has changed. Unless it is confirmed, there may be more.
     pub erased: Option<(Value, u64)>,
     /// False if the store failed meanwhile, so that it may have happened in part or not at all.
     pub is_confirmed: bool,
+}
+
+/// An event as it is stored. 0.2.0 fails on a kind that it does not know, so it is given the nearest.
+#[derive(Deserialize, Serialize)]
+struct Kept {
+    #[serde(flatten)]
+    event: Event,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    exact_kind: Option<EventKind>,
+}
+
+impl Kept {
+    fn of(event: Event) -> Self {
+        let kind = match event.kind {
+            EventKind::Stop => EventKind::Resolve,
+            EventKind::Retry => EventKind::Release,
+            kind => kind,
+        };
+        Self {
+            exact_kind: (kind != event.kind).then_some(event.kind),
+            event: Event { kind, ..event },
+        }
+    }
+
+    fn event(&self) -> Event {
+        Event { kind: self.exact_kind.unwrap_or(self.event.kind), ..self.event.clone() }
+    }
 }
 
 /// On whose behalf an engine settles and erases.
@@ -127,10 +158,12 @@ impl<'a> Intent<'a> {
     }
 
     async fn enter(&self, about: &[Hash]) -> Result<(), StoreError> {
-        let (records, first) =
-            (self.records, |old: Option<&Event>| old.is_none().then(|| self.event.clone()));
-        let at =
-            own::change(records, &self.id, KEEP, first).await?.map_or(self.event.at, |it| it.at);
+        let (records, first) = (self.records, |old: Option<&Kept>| {
+            old.is_none().then(|| Kept::of(self.event.clone()))
+        });
+        let at = own::change(records, &self.id, KEEP, first)
+            .await?
+            .map_or(self.event.at, |it| it.event.at);
         let micros = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
         let event = self.id.hash();
         let places = about.iter().map(|&record| About::EventOf { record, event });
@@ -149,19 +182,19 @@ impl<'a> Intent<'a> {
 
     /// Says how the action ended. If that fails, the event stays unconfirmed.
     pub async fn end(self, is_confirmed: bool, erased: u64) {
-        let change = |old: Option<&Event>| {
-            let mut event = Event { is_confirmed, ..old.unwrap_or(&self.event).clone() };
+        let change = |old: Option<&Kept>| {
+            let mut event = Event { is_confirmed, ..old.map_or(self.event.clone(), Kept::event) };
             if let Some((_, count)) = &mut event.erased {
                 *count = erased;
             }
-            Some(event)
+            Some(Kept::of(event))
         };
         let _ = own::change(self.records, &self.id, KEEP, change).await;
     }
 
     /// Someone else was first. Returns whether that was an earlier click.
     pub async fn withdraw(self) -> Result<bool, StoreError> {
-        let Some((event, revision)) = own::read::<Event>(self.records, &self.id).await? else {
+        let Some((Kept { event, .. }, revision)) = own::read(self.records, &self.id).await? else {
             return Ok(false);
         };
         if !event.is_confirmed && event.at == self.event.at {
@@ -174,10 +207,10 @@ impl<'a> Intent<'a> {
 }
 
 pub(crate) async fn event(records: &Records, id: &RecordId) -> Result<Option<Event>, StoreError> {
-    match own::read(records, id).await {
+    match own::read::<Kept>(records, id).await {
         // Its key has been retired.
         Err(error) if error.is_unreadable() => Ok(None),
-        read => Ok(read?.map(|(event, _)| event)),
+        read => Ok(read?.map(|(kept, _)| kept.event())),
     }
 }
 

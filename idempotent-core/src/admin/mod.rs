@@ -6,6 +6,7 @@
 pub(crate) mod decide;
 pub(crate) mod describe;
 pub(crate) mod erasure;
+pub(crate) mod failing;
 mod find;
 #[cfg(feature = "metrics")]
 pub(crate) mod gauges;

@@ -13,7 +13,7 @@ use crate::{
     record::Revision,
     records::{
         MAX_RACES, Records,
-        entries::{HISTORIES, HISTORY, KINDS},
+        entries::{HISTORIES, HISTORY, KINDS, LINKS},
         moving::{
             Moving, duty,
             signs::Signpost,
@@ -264,7 +264,7 @@ impl Mover<'_> {
 
     async fn copy_lists(&self) -> Result<(), StoreError> {
         let records = self.moving.records;
-        for list in [KINDS, HISTORY, HISTORIES] {
+        for list in [KINDS, HISTORY, HISTORIES, LINKS] {
             let put = |(entry, due_in)| {
                 patiently(move || records.index().put(entry, due_in, Purpose::Other))
             };

@@ -1,4 +1,4 @@
-//! Resolving, releasing and forgetting a key.
+//! Resolving, releasing and forgetting a key, and stopping a task.
 
 use std::time::SystemTime;
 
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Refusal, RefusalCode,
     engine::decide::task::Cause,
-    record::{Record, Response, Revision, holders_id, new_token},
+    record::{Record, Revision, holders_id, new_token},
     records::{
         MAX_RACES,
         entries::entry_for,
@@ -23,7 +23,7 @@ use crate::{
         own,
     },
     store::{Action, Owner, Purpose, RecordId, StoreError, Stored},
-    tasks::decide::parked,
+    tasks::decide::put_on_hold,
 };
 
 fn in_progress() -> Refusal {
@@ -38,19 +38,16 @@ impl Admin {
         settlement: Settlement,
     ) -> Result<Option<Uuid>, Refusal> {
         self.records.check_open().await?;
-        let result = settlement.result();
-        let key = self.event_key(lookup, result)?;
+        let (kind, key) = (settlement.kind(), self.event_key(lookup, &settlement)?);
         let token = key.as_u64_pair().0 ^ key.as_u64_pair().1;
-        let lookup = &self.cancel_if_overdue(lookup, result).await?;
+        let lookup = &self.cancel_if_overdue(lookup, &settlement).await?;
         let mut found = self.to_settle(lookup).await?;
-        let is_resolve = result.is_some();
-        found.retain(|(_, stored)| is_resolve || stored.is_unknown());
+        found.retain(|(_, stored)| kind != EventKind::Release || stored.is_unknown());
         let Some((authority, first)) = found.first() else {
             return Ok(self.was_done(lookup, key, token).await?.then_some(key));
         };
-        self.check_result(&first.record, result)?;
+        self.check_fits(&first.record, &settlement)?;
         let operation = first.record.origin.as_ref().map(|it| it.operation.to_string());
-        let kind = if result.is_some() { EventKind::Resolve } else { EventKind::Release };
         let event = Event { record: Some(authority.name()), operation, ..self.actor.event(kind) };
         let about = Vec::from_iter(found.iter().map(|(id, _)| id.hash()));
         let intent = Intent::write(self, key, event, &about).await?;
@@ -79,8 +76,13 @@ impl Admin {
         Ok(Some(key))
     }
 
-    fn check_result(&self, work: &Record, result: Option<&Response>) -> Result<(), Refusal> {
-        let Some(result) = result else { return Ok(()) };
+    fn check_fits(&self, work: &Record, settlement: &Settlement) -> Result<(), Refusal> {
+        if matches!(settlement, Settlement::Stop) && work.task.is_none() {
+            return Err(Refusal::not_configured(
+                "only a task can be stopped: resolve or release a key",
+            ));
+        }
+        let Some(result) = settlement.result() else { return Ok(()) };
         if let Some(origin) = &work.origin {
             self.readers.check(&origin.operation, result)?;
         }
@@ -96,7 +98,7 @@ impl Admin {
     async fn cancel_if_overdue(
         &self,
         lookup: &Lookup,
-        result: Option<&Response>,
+        settlement: &Settlement,
     ) -> Result<Lookup, Refusal> {
         let (mut lookup, mut found) = (lookup.clone(), self.find(lookup).await?);
         for (_, stored) in &mut found {
@@ -108,7 +110,7 @@ impl Admin {
         if authority.owner != Owner::Overdue || !found.iter().any(is_as_listed) {
             return Ok(lookup);
         }
-        self.check_result(&authority.record, result)?;
+        self.check_fits(&authority.record, settlement)?;
         let token = new_token(SystemTime::now());
         for (id, stored) in &found {
             self.hold_overdue(id, &stored.record, token).await?;
@@ -131,7 +133,7 @@ impl Admin {
             if !(is_same_attempt && record.is_running() && record.steps == seen.steps) {
                 return Ok(());
             }
-            let held = parked(&record, token, Some(Cause::EndedByAPerson));
+            let held = put_on_hold(&record, token, Some(Cause::EndedByAPerson));
             if self.records.swap(id, &record, &held, held.retention).await? {
                 return Ok(());
             }
@@ -168,17 +170,23 @@ impl Admin {
     }
 
     /// The same for each click on one form, which then also writes the same revision.
-    fn event_key(&self, lookup: &Lookup, result: Option<&Response>) -> Result<Uuid, Refusal> {
+    fn event_key(&self, lookup: &Lookup, settlement: &Settlement) -> Result<Uuid, Refusal> {
         let Some(listed) = lookup.listed.filter(|_| self.actor.repeats) else {
             return Ok(Uuid::new_v4());
         };
         let (hash, who) = (lookup.id(&self.records.prefix)?.hash(), self.actor.who.as_bytes());
-        let result = result.map(|it| {
+        let result = settlement.result().map(|it| {
             format!("{} {:?} {:?}", it.status(), Vec::from_iter(it.headers()), it.body().ok())
         });
         Ok(own::key(
             &self.records,
-            &[&hash, &listed.to_bytes(), who, result.unwrap_or_default().as_bytes()],
+            &[
+                &hash,
+                &listed.to_bytes(),
+                who,
+                result.unwrap_or_default().as_bytes(),
+                &[settlement.kind() as u8],
+            ],
         ))
     }
 
@@ -202,7 +210,7 @@ impl Admin {
         Ok(has_landed || is_confirmed && !now.is_some_and(|it| it.is_unknown()))
     }
 
-    fn log(&self, id: &RecordId, kind: EventKind, what: &str) {
+    pub(super) fn log(&self, id: &RecordId, kind: EventKind, what: &str) {
         let action = format!("{kind:?}").to_lowercase();
         tracing::info!(record = id.name(), action, staff = self.actor.who.as_str(), "{what}");
     }
@@ -213,7 +221,7 @@ impl Admin {
 
     pub async fn forget(&self, lookup: &Lookup) -> Result<bool, Refusal> {
         self.records.check_open().await?;
-        match self.cancel_if_overdue(lookup, None).await {
+        match self.cancel_if_overdue(lookup, &Settlement::Release).await {
             Err(refusal) if refusal.code() != RefusalCode::RecordUnreadable => return Err(refusal),
             _ => {}
         }

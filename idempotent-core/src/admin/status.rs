@@ -9,12 +9,12 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use crate::{
-    engine::decide::task::tries,
     policy::FOR_PARENT,
-    record::{BusinessRecord, Response, Revision, State, Wait, holders_id, results},
+    record::{BusinessRecord, Remark, Response, Revision, State, Wait, holders_id, results},
     records::lookup::Lookup,
     request::{checks::Checks, source::Secret},
     store::{Owner, RecordId, Stored, index::DueIn},
+    tasks::decide::is_failing,
 };
 
 /// Where a key stands. It serializes as its name in lower case.
@@ -29,10 +29,12 @@ pub enum KeyState {
     /// An error is stored, or the last attempt gave up after saving steps.
     Failed,
     /// The last attempt died, panicked or ended in an error that was not stored. A task in this state
-    /// is parked.
+    /// is held.
     Unknown,
     /// A task waits for its first attempt, or its next. [`KeyStatus::waiting`] says why.
     Waiting,
+    /// A person has ended the task, with no result.
+    Stopped,
 }
 
 /// What a task waits for, and until when.
@@ -65,11 +67,10 @@ pub enum WaitsFor {
 impl Waiting {
     fn of(stored: &Stored, now: SystemTime) -> Self {
         let record = &stored.record;
-        let was_turned_away = record.task.as_ref().is_some_and(|it| it.pauses.deferrals > 0);
         let what = match record.wait().cloned() {
             Some(Wait::Sleep(name)) => WaitsFor::Sleep(name),
             Some(Wait::Signal(name)) => WaitsFor::Signal(name),
-            None if was_turned_away || tries(record) > 0 => WaitsFor::Retry,
+            None if is_failing(record) => WaitsFor::Retry,
             None => WaitsFor::Turn,
         };
         Self { what, until: shifted(now, stored.due_in()) }
@@ -101,16 +102,24 @@ pub struct KeyStatus {
     /// What a task that is [`KeyState::Waiting`] waits for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Waiting>,
-    /// Why an unfinished task's last attempt failed, or why it is parked. It is not serialized, since
+    /// Why an unfinished task's last attempt failed, or why it is held. It is not serialized, since
     /// it may not be for the task's client to see.
     #[serde(skip)]
     pub last_error: Option<String>,
+    /// The names of the saved steps, in order. Only a task keeps them once it has ended. They are not
+    /// serialized either.
+    #[serde(skip)]
+    pub steps: Vec<String>,
+    /// Whether an erasure has taken its result, or its steps' results.
+    #[serde(skip)]
+    pub is_erased: bool,
 }
 
 impl KeyStatus {
     pub(crate) fn of(stored: &Stored) -> Self {
         let record = &stored.record;
         let state = match &record.state {
+            _ if record.remark == Some(Remark::Stopped) => KeyState::Stopped,
             State::Finished(response) if response.status() < 400 => KeyState::Succeeded,
             _ if stored.is_live() => KeyState::Running,
             _ if record.task.is_some() && !stored.is_held() => KeyState::Waiting,
@@ -127,10 +136,15 @@ impl KeyStatus {
             state,
             attempt: record.counted_attempt(),
             last_step: record.finished_steps().next_back().map(str::to_owned),
-            response_status: record.response().map(Response::status),
+            response_status: record
+                .response()
+                .filter(|_| state != KeyState::Stopped)
+                .map(Response::status),
             expires_at: now.checked_add(left).unwrap_or(now),
             waiting: (state == KeyState::Waiting).then(|| Waiting::of(stored, now)),
             last_error: record.task.as_ref().map(|it| it.error.clone()).filter(|it| !it.is_empty()),
+            steps: record.steps_as_shown(),
+            is_erased: record.is_erased(),
         }
     }
 }
@@ -184,6 +198,8 @@ pub struct Unfinished {
     waits_for: Option<WaitsFor>,
     #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "optional_time")]
+    last_attempt_at: Option<SystemTime>,
     #[serde(skip)]
     recovers: bool,
     #[serde(skip)]
@@ -214,31 +230,36 @@ impl Unfinished {
             Some(BusinessRecord::Named(_)) => None,
             None => holders_id(id, record).and_then(|key| Some(key.source()?.secret)),
         };
-        (!matches!(status.state, KeyState::Succeeded | KeyState::Failed)).then(|| Self {
-            name: id.name(),
-            operation: origin.map(|origin| origin.operation.to_string()),
-            caller: holder.and_then(|holder| results::read(holder.caller.as_bytes()).ok()),
-            key: holder.map(|holder| holder.key.clone()),
-            state: status.state,
-            held: stored.is_held(),
-            overdue: stored.owner == Owner::Overdue,
-            attempt: status.attempt,
-            last_step: status.last_step,
-            started_at: origin.and_then(|origin| origin.started_at()),
-            expires_at: status.expires_at,
-            last_error: status.last_error,
-            next_try_at: status.waiting.as_ref().map(|waiting| waiting.until),
-            waits_for: status.waiting.map(|waiting| waiting.what),
-            note: record.note.as_ref().and_then(|note| results::read(note.0.as_bytes()).ok()),
-            recovers: record.recovers,
-            is_task: record.task.is_some(),
-            due_in: stored.due_in(),
-            id: id.clone(),
-            steps: record.finished_steps().map(str::to_owned).collect(),
-            failed_steps: record.failed_steps().map(str::to_owned).collect(),
-            revision: stored.shown_revision(),
-            authority: authority.zip(holder.map(|holder| holder.checks)),
-        })
+        (!matches!(status.state, KeyState::Succeeded | KeyState::Failed | KeyState::Stopped)).then(
+            || Self {
+                name: id.name(),
+                operation: origin.map(|origin| origin.operation.to_string()),
+                caller: holder.and_then(|holder| results::read(holder.caller.as_bytes()).ok()),
+                key: holder.map(|holder| holder.key.clone()),
+                state: status.state,
+                held: stored.is_held(),
+                overdue: stored.owner == Owner::Overdue,
+                attempt: status.attempt,
+                last_step: status.last_step,
+                started_at: origin.and_then(|origin| origin.started_at()),
+                expires_at: status.expires_at,
+                last_error: status.last_error,
+                next_try_at: status.waiting.as_ref().map(|waiting| waiting.until),
+                waits_for: status.waiting.map(|waiting| waiting.what),
+                note: record.note.as_ref().and_then(|note| results::read(note.0.as_bytes()).ok()),
+                // Its expiry tells, since such a record is written with only its retention left.
+                last_attempt_at: (status.state == KeyState::Unknown)
+                    .then(|| shifted(SystemTime::now(), stored.due_in().min(0))),
+                recovers: record.recovers,
+                is_task: record.task.is_some(),
+                due_in: stored.due_in(),
+                id: id.clone(),
+                steps: status.steps,
+                failed_steps: record.failed_steps().map(str::to_owned).collect(),
+                revision: stored.shown_revision(),
+                authority: authority.zip(holder.map(|holder| holder.checks)),
+            },
+        )
     }
 
     /// For a task of a kind that no server takes.
@@ -276,7 +297,7 @@ impl Unfinished {
     }
 
     /// Whether it needs a person: its outcome is unknown and a retry will not simply run it again,
-    /// it is a task that is parked, or it is overdue. In `held()`, also a task that no server takes.
+    /// it is a task that has run out of attempts, or it is overdue. In `held()`, also a task that no server takes.
     pub fn is_held(&self) -> bool {
         self.held
     }
@@ -301,7 +322,7 @@ impl Unfinished {
         self.is_task
     }
 
-    /// Why a task's last attempt failed, or why it is parked.
+    /// Why a task's last attempt failed, or why it is held.
     pub fn last_error(&self) -> Option<&str> {
         self.last_error.as_deref()
     }
@@ -341,6 +362,12 @@ impl Unfinished {
     /// server's clock.
     pub fn started_at(&self) -> Option<SystemTime> {
         self.started_at
+    }
+
+    /// For an unknown outcome: the latest time at which its last attempt can have been at work. A call
+    /// that it made may have reached its provider after that.
+    pub fn last_attempt_at(&self) -> Option<SystemTime> {
+        self.last_attempt_at
     }
 
     /// When the record expires, and its key would run again.

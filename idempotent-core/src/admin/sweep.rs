@@ -9,18 +9,21 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures::{TryStreamExt, future::select};
+use futures::{StreamExt, TryStreamExt, future::select};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::describe::{READS_AT_ONCE, look_at, overdue_tasks};
+use super::{
+    describe::{READS_AT_ONCE, look_at, overdue_tasks},
+    failing,
+};
 use crate::{
     engine::{Core, keeper::Keeper},
     record::{Wait, holders_id, new_token},
     records::{
         Records,
-        entries::{About, HOLDS, SWEEP, entry_for, list_of},
+        entries::{About, HOLDS, SWEEP, entry_for, entry_of_failing, list_of},
         own,
         signals::Mailbox,
     },
@@ -28,6 +31,7 @@ use crate::{
         Action, Purpose, RecordId, StoreError, Stored, Wanted,
         index::{Entry, List, Op, Share, due_in},
     },
+    tasks::decide::is_failing,
 };
 
 const MARK: Entry = About::Sweep.entry();
@@ -151,7 +155,7 @@ async fn sweep(records: &Records) -> Result<(), StoreError> {
     let holds = records.index().entries(Entry::first_of(HOLDS));
     let tidy = |(entry, _)| async move { look_at(records, entry).await.map(drop) };
     holds.try_for_each_concurrent(READS_AT_ONCE, tidy).await?;
-    overdue_tasks(records).try_for_each(|_| ready(Ok(()))).await?;
+    overdue_tasks(records).chain(failing::all(records)).try_for_each(|_| ready(Ok(()))).await?;
     let pause = (start.elapsed() * PAUSE_RATIO).clamp(PAUSES[0], PAUSES[1]);
     records.index().put(MARK, due_in(pause), Purpose::Other).await
 }
@@ -185,6 +189,11 @@ impl Walk {
                 let announced =
                     records.index().put(About::Kind(list).entry(), 0, Purpose::Other).await;
                 announced.inspect_err(|_| _ = self.0.lock().remove(&list))?;
+            }
+            if let Some(failing) =
+                entry_of_failing(id, &found.record).filter(|_| is_failing(&found.record))
+            {
+                records.index().put(failing, 0, Purpose::Other).await?;
             }
             if let Some(Wait::Signal(name)) = found.record.wait() {
                 let mailbox = Mailbox::of(records, &task, name)?;

@@ -45,7 +45,7 @@ impl Drop for Visit<'_> {
     fn drop(&mut self) {
         let LeaseState { steps, draft, pause, .. } = &mut *self.lease.live.lock();
         steps.leave(self.name, self.stage);
-        pause.note_end_of_step();
+        pause.wake_driver();
         if self.stage == Stage::Failed && draft.task.is_some() && !self.is_nested {
             steps.keep_late_failure(self.name, &mut draft.steps);
         }

@@ -410,11 +410,12 @@ async fn cancel(guard: LeaseGuard, cut: Cut) -> Refusal {
         Cut::Ended => Cause::EndedByAPerson.as_str(),
         Cut::HandedBack if is_overdue => "it was overdue when its server stopped",
         Cut::HandedBack => "its server was stopping, and handed it back",
+        Cut::BadWait(cause) => cause,
     };
     match cut {
         Cut::HandedBack if is_overdue => attempt.overrule(Disposition::Hold),
         Cut::HandedBack => attempt.lease.hand_back(),
-        Cut::RanOut | Cut::Ended => count_run(&attempt, Ending::Vanished),
+        Cut::RanOut | Cut::Ended | Cut::BadWait(_) => count_run(&attempt, Ending::Vanished),
     }
     attempt.lease.note_error(cause);
     guard.finish(attempt.lease.fate(Ending::Vanished), None).await;

@@ -215,7 +215,7 @@ impl Lease {
     }
 
     /// Keeps a task's latest error, for the person who may have to look at it. If that is an earlier
-    /// attempt's failed step, every later attempt would end the same way, so the task is parked.
+    /// attempt's failed step, every later attempt would end the same way, so the task is held.
     pub fn note_error(&self, error: &str) {
         let LeaseState { draft, steps, overruled, .. } = &mut *self.live.lock();
         let Some(task) = &mut draft.task else { return };
@@ -248,7 +248,7 @@ impl Lease {
         let cut = pin!(self.watch.cut(self.policy.max_run, after_loss, drain));
         match select(cut, self.until_paused()).await {
             Either::Left((cut, _)) => Stop::Cut(cut),
-            Either::Right(_) => Stop::Paused,
+            Either::Right((stop, _)) => stop,
         }
     }
 
@@ -281,7 +281,7 @@ impl Lease {
         }
     }
 
-    pub fn is_parked(&self) -> bool {
+    pub fn is_held(&self) -> bool {
         self.live.lock().is_held
     }
 
@@ -417,6 +417,7 @@ impl Lease {
     pub async fn save(&self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
         let purpose = self.last_purpose();
         while let Some(write) = writes.first_mut() {
+            self.shorten_wait(write);
             match write.save(&self.records, purpose).await? {
                 Saved::Alone => self.refile(&writes.remove(0)),
                 Saved::AndFiled => _ = writes.remove(0),

@@ -4,6 +4,7 @@
 //! what it waits for. Whoever ends the wait saves it as a step, which the next attempt then finds.
 
 use std::{
+    any::type_name,
     future::{pending, poll_fn},
     sync::Arc,
     task::{Poll, Waker},
@@ -18,14 +19,15 @@ use super::{
     attempt::{Attempt, current_step},
     current,
     decide::{self, Trail},
-    lease::{Lease, LeaseState},
+    lease::{Lease, LeaseState, Stop},
     steps::Role,
+    watch::Cut,
 };
 use crate::{
-    Refusal, RefusalCode,
+    Disposition, Refusal, RefusalCode,
     policy::MAX_TIME,
     record::{Wait, results},
-    records::signals::Mailbox,
+    records::{signals::Mailbox, write::Write},
     store::StoreError,
 };
 
@@ -35,8 +37,13 @@ const PAUSE_IN_AN_OUTAGE: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub(crate) struct Pause {
     stage: Stage,
-    /// Wakes the driver, where a step ends that another future of the runtime was polling.
+    /// The fix for a wait that cannot be kept. It ends the attempt, since an `Err` could be taken for
+    /// the wait's end, as in a `select`.
+    slip: Option<&'static str>,
+    /// For news from a future that the work has spawned.
     driver: Option<Waker>,
+    /// When the time that the wait has left was last worked out.
+    counted_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -55,7 +62,7 @@ impl Pause {
         !matches!(self.stage, Stage::None)
     }
 
-    pub fn note_end_of_step(&mut self) {
+    pub fn wake_driver(&mut self) {
         if let Some(driver) = self.driver.take() {
             driver.wake();
         }
@@ -79,8 +86,8 @@ impl Attempt {
     /// its top, and skips its saved steps and this wait. A time over 3650 days counts as that.
     ///
     /// # Errors
-    /// `not-configured` in a handler or a job, inside a step, after the transaction has begun, or
-    /// beside another wait. Otherwise as [`step`](Self::step).
+    /// `not-configured` in a handler or a job, or after the transaction has begun. Otherwise as
+    /// [`step`](Self::step). Inside a step, or beside another wait, it does not return: the task is held.
     pub async fn sleep(&self, name: &str, time: Duration) -> Result<(), Refusal> {
         self.wait_for(Wait::Sleep(name.to_owned()), time).await.map(drop)
     }
@@ -103,14 +110,17 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
     {
         let answer = self.wait_for(Wait::Signal(name.to_owned()), limit).await?;
-        let values = results::read::<Vec<T>>(&answer);
+        let values = results::read::<Vec<T>>(&answer).map_err(|_| {
+            let cause = anyhow::anyhow!("the signal `{name}` is not a `{}`", type_name::<T>());
+            Refusal::caused(RefusalCode::RecordUnreadable, cause)
+        });
         Ok(values.map_err(|refusal| self.lease.interrupt(refusal))?.pop())
     }
 
     /// Says that the `Err` that follows means "nothing happened; try again after `time`", as a 429 does.
     ///
-    /// It costs a task no attempt, and does not park one that holds. The task waits at least a second,
-    /// and longer where many were turned away with it. It is parked once its
+    /// It costs a task no attempt, and one with `OnUnknown::Hold` goes on. The task waits at least a second,
+    /// and longer where many were turned away with it. It is held once its
     /// [`retry_for`](crate::TaskBuilder::retry_for) is over. Call it inside the step that was turned
     /// away, or right after it. If another step has failed too, the `Err` counts as any other.
     ///
@@ -128,11 +138,11 @@ impl Attempt {
     /// Gives the result that was saved for this wait, or ends the attempt.
     async fn wait_for(&self, wait: Wait, time: Duration) -> Result<Bytes, Refusal> {
         let waited = async {
-            self.check_may_wait()?;
+            self.check_may_wait().await?;
             if let (_, Some(saved)) = self.enter(wait.name(), Role::Branch)? {
                 return Ok(saved);
             }
-            let (start, _calling) = (Instant::now(), self.begin_call()?);
+            let (start, _calling) = (Instant::now(), self.begin_call().await);
             let is_over = matches!(wait, Wait::Signal(_)) && self.has_mail(wait.name()).await?;
             let until = if is_over { start } else { start + time.min(MAX_TIME) };
             self.lease.live.lock().pause.stage = Stage::Wanted(wait, until);
@@ -141,32 +151,45 @@ impl Attempt {
         waited.await.map_err(|refusal| self.lease.interrupt(refusal))
     }
 
-    fn check_may_wait(&self) -> Result<(), Refusal> {
-        let is_polled_by_task =
-            || current::leases().first().is_some_and(|it| Arc::ptr_eq(it, &self.lease));
-        let fix = if !self.lease.is_task() {
-            "only a task can `sleep` or wait for a `signal`: move this work to a task, and `submit` it here"
-        } else if current_step().is_some() {
-            "a wait cannot be inside a step: call it between two steps"
-        } else if !is_polled_by_task() {
-            "a wait must be awaited by the task itself, and not in a future that it spawns"
-        } else {
-            return Ok(());
+    async fn check_may_wait(&self) -> Result<(), Refusal> {
+        let refuse = |fix| {
+            tracing::error!(fix, "refused a wait");
+            Err(Refusal::not_configured(fix))
         };
-        tracing::error!(fix, "refused a wait");
-        Err(Refusal::not_configured(fix))
+        if !self.lease.is_task() {
+            return refuse(
+                "only a task can `sleep` or wait for a `signal`: move this work to a task, and `submit` it here",
+            );
+        }
+        if !current::leases().first().is_some_and(|it| Arc::ptr_eq(it, &self.lease)) {
+            let fix =
+                "a wait must be awaited by the task itself, and not in a future that it spawns";
+            self.note_slip(fix);
+            return refuse(fix);
+        }
+        if current_step().is_some() {
+            self.note_slip("a wait cannot be inside a step: call it between two steps");
+            return pending().await;
+        }
+        Ok(())
     }
 
-    fn begin_call(&self) -> Result<Calling<'_>, Refusal> {
-        let stage = &mut self.lease.live.lock().pause.stage;
-        if !matches!(stage, Stage::None) {
-            return Err(Refusal::not_configured(
-                "a task waits for one thing at a time: await each in turn, or send one signal that \
-                 says which of them happened",
-            ));
+    async fn begin_call(&self) -> Calling<'_> {
+        let before = std::mem::replace(&mut self.lease.live.lock().pause.stage, Stage::Called);
+        if !matches!(before, Stage::None) {
+            self.note_slip(
+                "a task waits for one thing at a time: give a signal its limit in place of a sleep, \
+                 await each in turn, or send one signal that says which of two things happened",
+            );
+            return pending().await;
         }
-        *stage = Stage::Called;
-        Ok(Calling(&self.lease))
+        Calling(&self.lease)
+    }
+
+    fn note_slip(&self, fix: &'static str) {
+        let pause = &mut self.lease.live.lock().pause;
+        pause.slip = Some(fix);
+        pause.wake_driver();
     }
 
     /// Like a step's save, it waits for a store that is away.
@@ -185,22 +208,43 @@ impl Attempt {
 }
 
 impl Lease {
-    /// Returns once the work wants to wait and no step is under way, with that wait in the draft.
-    /// It must be polled after the work, each time that the work is.
-    pub(super) fn until_paused(&self) -> impl Future<Output = ()> {
+    /// Returns once the work wants to wait and no step is under way. It must be polled after the work,
+    /// each time that the work is.
+    pub(super) fn until_paused(&self) -> impl Future<Output = Stop> {
         poll_fn(|context| {
-            let LeaseState { pause, steps, draft, .. } = &mut *self.live.lock();
+            let LeaseState { pause, steps, draft, overruled, .. } = &mut *self.live.lock();
+            if let Some(fix) = pause.slip {
+                *overruled = Some(Disposition::Hold);
+                return Poll::Ready(Stop::Cut(Cut::BadWait(fix)));
+            }
             match &pause.stage {
-                Stage::Wanted(wait, until) if !steps.has_one_under_way() => {
+                Stage::Wanted(..) if steps.has_one_under_way() => {}
+                // It would run again after the wait: uncounted, and perhaps with its key forgotten.
+                Stage::Wanted(..)
+                    if steps.has_failure_to_answer(&draft.steps, self.policy.holds()) =>
+                {
+                    return Poll::Ready(Stop::Cut(Cut::BadWait("a step failed beside a wait")));
+                }
+                Stage::Wanted(wait, until) => {
                     let left = until.saturating_duration_since(Instant::now());
                     decide::task::begin_wait(draft, wait.clone(), left);
-                    return Poll::Ready(());
+                    pause.counted_at = Some(Instant::now());
+                    return Poll::Ready(Stop::Paused);
                 }
-                Stage::Wanted(..) => pause.driver = Some(context.waker().clone()),
                 Stage::None | Stage::Called => {}
             }
+            pause.driver.get_or_insert_with(|| context.waker().clone());
             Poll::Pending
         })
+    }
+
+    /// Takes off a wait the time that its write has been held up, as by an outage.
+    pub(super) fn shorten_wait(&self, write: &mut Write) {
+        if let Some((_, keep)) = write.new.as_mut().filter(|(record, _)| record.wait().is_some())
+            && let Some(before) = self.live.lock().pause.counted_at.replace(Instant::now())
+        {
+            *keep = keep.saturating_sub(before.elapsed());
+        }
     }
 
     /// The time that the work has asked for, if its `Err` means that nothing happened. With it comes

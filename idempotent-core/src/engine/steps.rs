@@ -176,6 +176,14 @@ impl Steps {
         failed.map(|(name, _)| name.as_str()).filter(|name| saved.iter().all(|it| it.name != *name))
     }
 
+    /// Whether a step may have had its effect, and would run again. Unless the work `holds`, an
+    /// independent step may.
+    pub fn has_failure_to_answer(&self, saved: &[Step], holds: bool) -> bool {
+        let may_rerun =
+            |name| self.is_excused(name) || !holds && self.independent.iter().any(|it| it == name);
+        self.doubt.is_some() || !self.open_failures(saved).all(may_rerun)
+    }
+
     /// Whether each step that it has reached, other than this one, has its result or failure for good.
     pub fn is_all_settled_but(&self, name: &str, saved: &[Step]) -> bool {
         let is_saved = |other: &String| saved.iter().any(|step| step.name == *other);

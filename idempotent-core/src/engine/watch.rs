@@ -20,6 +20,8 @@ pub(crate) enum Cut {
     Ended,
     /// A drain has given up, so another server goes on with this task.
     HandedBack,
+    /// A task cannot wait as it has asked, for this cause.
+    BadWait(&'static str),
 }
 
 pub(crate) struct Watch {

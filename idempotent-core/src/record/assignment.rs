@@ -21,7 +21,7 @@ pub(crate) enum TaskState {
     /// Its lease has lapsed, so its server has died or is cut off.
     Abandoned,
     /// It waits for a person.
-    Parked,
+    Held,
 }
 
 /// What is known of whether the servers' type can read the input.

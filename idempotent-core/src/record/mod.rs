@@ -17,7 +17,9 @@ pub(crate) use self::{
     assignment::{Assignment, Fit, Pauses, TaskState, Wait},
     codec::{Glimpse, HEAD_BYTES},
     origin::{BusinessRecord, Holder, Origin},
-    state::{Kind, NO_REQUEST, Remark, State, Step, VACANT_FOR, holders_id, new_token},
+    state::{
+        Kind, NO_REQUEST, Remark, State, Step, VACANT_FOR, holders_id, names_as_shown, new_token,
+    },
 };
 pub use self::{
     response::Response,

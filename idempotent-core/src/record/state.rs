@@ -21,6 +21,7 @@ use crate::request::{
     note::Note,
     value::{Caller, Digest},
 };
+use crate::{Refusal, RefusalCode};
 
 /// Stored fields from this tag on are about one attempt, and end with it.
 pub(super) const FIRST_OF_ATTEMPT: u8 = 0x40;
@@ -71,6 +72,12 @@ pub(crate) struct Step {
 }
 
 impl Step {
+    /// In the place of a result. It is no JSON, so a later attempt fails at that step, and neither runs
+    /// it again nor goes on without it.
+    pub const ERASED: &[u8] = b"erased";
+    /// The result of a wait for a signal that did not come: an empty list, as no step writes one.
+    pub const NO_SIGNAL: &[u8] = b"[ ]";
+
     pub fn has_failed(&self) -> bool {
         self.json.is_empty()
     }
@@ -103,10 +110,14 @@ pub(crate) enum Kind {
 pub(crate) enum Remark {
     /// A signal that its task has yet to take. Its parent is that task.
     Signal = 1,
+    /// A task that a person has ended with no result.
+    Stopped = 2,
+    /// An erasure has taken its result.
+    Erased = 3,
 }
 
 impl Remark {
-    pub(super) const ALL: [Self; 1] = [Self::Signal];
+    pub(super) const ALL: [Self; 3] = [Self::Signal, Self::Stopped, Self::Erased];
 }
 
 /// The state of one key. A store keeps it whole, and needs to read only its revision.
@@ -142,6 +153,8 @@ pub struct Record {
     /// On a task: the names of the signals that it has taken.
     pub(crate) signals: Vec<String>,
     pub(crate) remark: Option<Remark>,
+    /// On a task that has ended: what [`steps_as_shown`](Self::steps_as_shown) gave until then.
+    pub(crate) past_steps: Vec<String>,
     /// The fields of later releases, by tag.
     pub(crate) later: Vec<(u8, Bytes)>,
     /// The whole of an encrypted record that has not been opened. Only its revision, state, hold
@@ -171,6 +184,7 @@ impl Record {
             parent: None,
             signals: Vec::new(),
             remark: None,
+            past_steps: Vec::new(),
             later: Vec::new(),
             sealed: None,
         }
@@ -225,7 +239,7 @@ impl Record {
         match self.state {
             State::Finished(_) => None,
             State::Running => Some(TaskState::Running),
-            State::Unknown if self.hold => Some(TaskState::Parked),
+            State::Unknown if self.hold => Some(TaskState::Held),
             _ if self.wait().is_some() => Some(TaskState::Waiting),
             _ if self.attempt == 0 => Some(TaskState::Untried),
             State::Released | State::Unknown => Some(TaskState::Retrying),
@@ -270,6 +284,29 @@ impl Record {
         self.steps.iter().filter(|step| !step.has_failed()).map(|step| step.name.as_str())
     }
 
+    /// The names of the steps that have a result, for a person.
+    pub(crate) fn steps_as_shown(&self) -> Vec<String> {
+        if self.response().is_some() {
+            self.past_steps.clone()
+        } else {
+            names_as_shown(&self.steps)
+        }
+    }
+
+    pub(crate) fn is_erased(&self) -> bool {
+        self.remark == Some(Remark::Erased)
+            || self.steps.iter().any(|step| step.json == Step::ERASED)
+    }
+
+    /// The result of finished work. A task that was stopped has ended with none.
+    pub(crate) fn result(&self) -> Option<Result<Bytes, Refusal>> {
+        let response = self.response()?;
+        Some(match self.remark {
+            Some(Remark::Stopped) => Err(Refusal::new(RefusalCode::Stopped)),
+            _ => response.body().cloned(),
+        })
+    }
+
     /// The steps that failed before the work went on, and so do not run again.
     pub(crate) fn failed_steps(&self) -> impl Iterator<Item = &str> {
         self.steps.iter().filter(|step| step.has_failed()).map(|step| step.name.as_str())
@@ -282,6 +319,14 @@ impl Record {
         let input = self.task.as_ref().map_or(0, |task| task.input.len());
         128 + input + self.response().map_or(0, Response::size) + steps.sum::<usize>() + sealed
     }
+}
+
+pub(crate) fn names_as_shown(steps: &[Step]) -> Vec<String> {
+    let shown = |step: &Step| match &*step.json {
+        Step::NO_SIGNAL => format!("{} (did not come)", step.name),
+        _ => step.name.clone(),
+    };
+    steps.iter().filter(|step| !step.has_failed()).map(shown).collect()
 }
 
 /// The id of the key that an unfinished record says it belongs to.

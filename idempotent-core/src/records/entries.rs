@@ -9,7 +9,7 @@ use crate::{
     },
 };
 
-/// Work that holds, while it runs and while it is held, and tasks that are parked.
+/// Work that is held, and work that holds while it runs.
 pub(crate) const HOLDS: List = 1;
 /// The lists of tasks, and whether a server takes from each.
 pub(crate) const KINDS: List = 2;
@@ -21,6 +21,11 @@ pub(crate) const HISTORIES: List = 5;
 pub(crate) const CHILDREN: List = 6;
 /// Tasks that are overdue. Each also keeps its entry in its own list.
 pub(crate) const OVERDUE: List = 7;
+/// Tasks whose last attempt failed. They too keep their own entries. Whoever reads one that has
+/// recovered removes it.
+pub(crate) const FAILING: List = 8;
+/// The tasks that requests and jobs have submitted under their derived keys, due when they may be gone.
+pub(crate) const LINKS: List = 9;
 
 /// The list of the tasks with this name. Its first bit keeps it apart from those above.
 pub(crate) fn list_of(name: &str) -> List {
@@ -79,6 +84,15 @@ pub(crate) enum About {
         token: u64,
         record: Hash,
     },
+    Failing {
+        ticket: u64,
+        record: Hash,
+    },
+    /// The work with this record has submitted this task.
+    Link {
+        record: Hash,
+        task: Hash,
+    },
     /// This list of tasks exists.
     Kind(List),
     /// A server takes from this list of tasks, for as long as the entry is not due.
@@ -102,7 +116,7 @@ impl About {
     pub fn record(id: &RecordId, record: &Record) -> Option<Self> {
         let (token, hash) = (record.revision.token, id.hash());
         match (&record.task, &record.state) {
-            (Some(task), _) if record.task_state() != Some(TaskState::Parked) => {
+            (Some(task), _) if record.task_state() != Some(TaskState::Held) => {
                 let lists = Lists::of(list_of(&record.origin.as_ref()?.operation));
                 let list = if task.pauses.has_waited { lists.waited } else { lists.first };
                 Some(Self::Task { list, ticket: task.ticket, record: hash })
@@ -128,14 +142,14 @@ impl About {
             Self::Hold { token, record } => (HOLDS, token, record),
             Self::Child { token, record } => (CHILDREN, token, record),
             Self::Overdue { token, record } => (OVERDUE, token, record),
+            Self::Failing { ticket, record } => (FAILING, ticket, record),
+            Self::Link { record, task } => (LINKS, first_half(record), task),
             Self::Kind(list) => (KINDS, list, [0; 16]),
             Self::Taker(list) => (KINDS, list, [1; 16]),
             Self::Sweep => (SWEEP, 0, [0; 16]),
             // Inverted, so that the newest comes first.
             Self::Event { micros, event } => (HISTORY, !micros, event),
-            Self::EventOf { record, event } => {
-                (HISTORIES, (u128::from_be_bytes(record) >> 64) as u64, event)
-            }
+            Self::EventOf { record, event } => (HISTORIES, first_half(record), event),
         };
         Entry { list, ticket, hash }
     }
@@ -144,4 +158,13 @@ impl About {
 /// `None` for a record that needs nobody.
 pub(crate) fn entry_for(id: &RecordId, record: &Record) -> Option<Entry> {
     About::record(id, record).map(About::entry)
+}
+
+/// The entry that says that a task is failing. `None` for a record that is no task.
+pub(crate) fn entry_of_failing(id: &RecordId, task: &Record) -> Option<Entry> {
+    Some(About::Failing { ticket: task.task.as_ref()?.ticket, record: id.hash() }.entry())
+}
+
+const fn first_half(hash: Hash) -> u64 {
+    (u128::from_be_bytes(hash) >> 64) as u64
 }

@@ -117,7 +117,7 @@ impl Write {
 /// only given up for dead: no later attempt has begun, and no person has settled the task.
 fn takes_late_result(found: &Record, ticket: u64, result: &Record) -> bool {
     result.response().is_some()
-        && matches!(found.task_state(), Some(TaskState::Parked | TaskState::Retrying))
+        && matches!(found.task_state(), Some(TaskState::Held | TaskState::Retrying))
         && found.attempt == result.attempt
         && found.task.as_ref().is_some_and(|task| task.ticket == ticket)
 }

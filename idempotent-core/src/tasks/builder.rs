@@ -86,14 +86,14 @@ impl<I, O, R> TaskBuilder<I, O, R> {
         }
     }
 
-    /// After how many failed attempts it is parked. A saved step starts the count again. At least 1.
+    /// After how many failed attempts it is held. A saved step starts the count again. At least 1.
     /// Default: 10, over about 40 minutes.
     pub fn attempts(mut self, attempts: u32) -> Self {
         self.policy.attempts = attempts.max(1);
         self
     }
 
-    /// Tries a step again for this long, however many attempts that takes, and then parks the task.
+    /// Tries a step again for this long, however many attempts that takes, and then holds the task.
     /// They are at most about an hour apart. Whoever the step calls must know a repeat for as long.
     /// A later [`attempts`](Self::attempts) limits them again. Default: a day, and 10 attempts.
     pub fn retry_for(mut self, time: Duration) -> Self {
@@ -132,14 +132,14 @@ impl<I, O, R> TaskBuilder<I, O, R> {
         self
     }
 
-    /// With [`OnUnknown::Hold`], the first `Err`, panic or crash parks it. Default: it is tried again.
+    /// With [`OnUnknown::Hold`], it is held after its first `Err`, panic or crash. Default: it is tried again.
     pub fn on_unknown(mut self, on_unknown: OnUnknown) -> Self {
         self.policy.on_unknown = on_unknown;
         self
     }
 
     /// Calls `hook` after each attempt that fails on this server, and when this server takes over or
-    /// parks a task. It must not block. Default: the log tells of each, without the error.
+    /// holds a task. It must not block. Default: the log tells of each, without the error.
     pub fn on_failure(mut self, hook: impl Fn(&TaskFailure<'_>) + Send + Sync + 'static) -> Self {
         self.hooks.on_failure = Some(Box::new(hook));
         self

@@ -8,23 +8,26 @@ use tokio::time::Instant;
 use crate::request::name::Hash;
 
 const LEAST_WAIT: Duration = Duration::from_secs(1);
-/// The room that a task takes in the queue, when it is first turned away. Each further time it takes
-/// four times as much, so that the queue slows down to the provider's pace.
-const FIRST_GAP: Duration = Duration::from_millis(25);
-const LONGEST_GAP: Duration = Duration::from_secs(10);
+/// The room that a task takes in its queue, by how often it has been turned away. So the queues slow
+/// down to the provider's pace.
+const GAPS_MS: [u64; 6] = [25, 100, 400, 1600, 6400, 10_000];
 const LONGEST_QUEUE: Duration = Duration::from_secs(3600);
 
-/// Those of one name on this server, as the time at which their queue ends.
+/// Those of one name on this server, as the times at which their queues end.
+///
+/// A task waits behind those that were turned away no more often than it. So tasks that are always
+/// turned away, as by one customer's server, hold no others up.
 #[derive(Default)]
-pub(crate) struct Crowd(Mutex<Option<Instant>>);
+pub(crate) struct Crowd(Mutex<[Option<Instant>; GAPS_MS.len()]>);
 
 impl Crowd {
     /// How long a task waits that was told `asked`, for the `nth` time in a row. Its name gives the jitter.
     pub fn wait(&self, asked: Duration, nth: u32, task: Hash) -> Duration {
-        let (now, end) = (Instant::now(), &mut *self.0.lock());
-        let queue = end.map_or(Duration::ZERO, |end| end.saturating_duration_since(now));
-        let gap = FIRST_GAP.saturating_mul(4_u32.saturating_pow(nth - 1)).min(LONGEST_GAP);
-        *end = Some(now + (queue + gap).min(LONGEST_QUEUE));
+        let (now, ends) = (Instant::now(), &mut *self.0.lock());
+        let own = (nth as usize).clamp(1, GAPS_MS.len()) - 1;
+        let ahead = ends[..=own].iter().flatten().max();
+        let queue = ahead.map_or(Duration::ZERO, |end| end.saturating_duration_since(now));
+        ends[own] = Some(now + (queue + Duration::from_millis(GAPS_MS[own])).min(LONGEST_QUEUE));
         let asked = asked.max(LEAST_WAIT);
         asked + asked * u32::from(task[nth as usize % 16]) / 1024 + queue
     }
@@ -35,6 +38,13 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+
+    #[test]
+    fn those_that_are_always_turned_away_hold_no_other_up() {
+        let crowd = Crowd::default();
+        (0..50).for_each(|_| _ = crowd.wait(LEAST_WAIT, 9, [0; 16]));
+        assert_eq!(crowd.wait(LEAST_WAIT, 1, [0; 16]), LEAST_WAIT);
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_crowd_slows_down_to_its_providers_pace() {
@@ -55,7 +65,7 @@ mod tests {
             due.insert((Instant::now() + wait, task, nth + 1));
         }
         assert!(
-            refused < 3000 && start.elapsed().as_secs() < 200,
+            refused < 3000 && start.elapsed().as_secs() < 300,
             "{refused} {:?}",
             start.elapsed()
         );

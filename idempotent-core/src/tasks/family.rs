@@ -7,10 +7,11 @@ use std::{sync::Arc, time::Duration};
 
 use uuid::Uuid;
 
-use super::decide::Sameness;
+use super::{decide::Sameness, links};
 use crate::{
     engine::{current, lease::Lease},
     policy::{DAY, FOR_PARENT, Policy},
+    record::Remark,
     records::{Records, entries::entry_for},
     request::{Target, name::Hash},
     store::{
@@ -54,6 +55,16 @@ impl Parents {
         Sameness::ByInput
     }
 
+    /// The record of the request or job that has derived a task's key.
+    pub fn deriver_of(&self, task: &Target) -> Option<Hash> {
+        let has_submitted = |parent: &&Arc<Lease>| {
+            let submitted = &parent.live.lock().submitted;
+            submitted.contains_key(&task.id.hash()) && submitted.len() <= links::MOST_PER_REQUEST
+        };
+        let parent = self.0.iter().filter(|parent| !parent.is_task()).find(has_submitted)?;
+        Some(parent.identity.as_ref()?.key.id.hash())
+    }
+
     /// The record of a parent that may make another attempt once the task's TTL is over.
     pub fn outlasting(&self, policy: &Policy) -> Option<Hash> {
         let parent = self.0.iter().max_by_key(|parent| parent.retention())?;
@@ -73,10 +84,10 @@ pub(crate) async fn look_after(records: &Records, entry: Entry) -> Result<(), St
     let id = RecordId::from_hash(&records.prefix, entry.hash);
     let found = records.get(&id).await?;
     let own = found.as_ref().filter(|it| entry_for(&id, &it.record) == Some(entry));
-    let Some((child, parent)) = own.and_then(|it| Some((it, it.record.parent?))) else {
+    let Some((child, parent_name)) = own.and_then(|it| Some((it, it.record.parent?))) else {
         return records.index().refile(entry, &id, found.as_ref()).await;
     };
-    let parent = match records.get(&RecordId::from_hash(&records.prefix, parent)).await {
+    let parent = match records.get(&RecordId::from_hash(&records.prefix, parent_name)).await {
         Err(error) if error.is_unreadable() => Stored::outline_in(&error),
         parent => parent?,
     };
@@ -99,6 +110,10 @@ pub(crate) async fn look_after(records: &Records, entry: Entry) -> Result<(), St
         Some(true) | None => {
             let delete = Action::Delete(Some(revision));
             if records.call(&id, delete, Purpose::Other, None).await?.changed {
+                if child.record.remark == Some(Remark::Signal) {
+                    let task = RecordId::from_hash(&records.prefix, parent_name);
+                    tracing::warn!(record = ?task, "a signal has expired, and no task has taken it");
+                }
                 records.index().refile(entry, &id, None).await?;
             }
             Ok(())

@@ -30,7 +30,7 @@ pub(crate) struct Hooks {
     pub(super) on_failure: Option<Box<OnFailure>>,
 }
 
-/// An attempt at a task that has failed, or a task that has been parked.
+/// An attempt at a task that has failed, or a task that has been held.
 #[non_exhaustive]
 pub struct TaskFailure<'a> {
     /// The task's name.

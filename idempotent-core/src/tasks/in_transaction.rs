@@ -71,6 +71,7 @@ where
         let new = Vec::from_iter(tasks.iter().map(|it| (&it.identity.key.id, &*it.untried.record)));
         let submitted = transactions::submit(records, open, &new);
         let repeats = submitted.instrument(self.span_for(&first.identity.key.id)).await?;
+        tasks.iter().for_each(|task| self.kind.link(task));
         let mend = |(place, found): (usize, Stored)| async move {
             tasks[place].check_repeat_of(&found.record)?;
             // A task that this transaction added has its entry, which it also has locked. One that

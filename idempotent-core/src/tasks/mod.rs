@@ -13,6 +13,7 @@ pub(crate) mod hooks;
 mod in_transaction;
 mod input;
 pub(crate) mod kind;
+pub(crate) mod links;
 mod place;
 pub(crate) mod poll;
 mod run;

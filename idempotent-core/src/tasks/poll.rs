@@ -15,12 +15,13 @@ use tokio::time::{Instant, timeout};
 use super::{
     family,
     kind::{Kind, Roster},
+    links,
     place::Signals,
 };
 use crate::{
     engine::Core,
     records::{
-        entries::{About, CHILDREN, Lists},
+        entries::{About, CHILDREN, LINKS, Lists},
         index::STRANDED_AFTER,
     },
     store::{
@@ -148,9 +149,9 @@ pub(crate) async fn take(
             asked.push((kind, kind.room.signs(), shares));
         }
     }
-    let children =
-        Share { list: CHILDREN, most: MOST_TAKEN, put_off_by: due_in(family::LOOK_EVERY) };
-    let shares = asked.iter().flat_map(|(_, _, shares)| *shares).chain([children]).collect();
+    let put_off_by = due_in(family::LOOK_EVERY);
+    let upkeep = [CHILDREN, LINKS].map(|list| Share { list, most: MOST_TAKEN, put_off_by });
+    let shares = asked.iter().flat_map(|(_, _, shares)| *shares).chain(upkeep).collect();
     let taken = core.records.index().ask(Op::Take(shares), Purpose::Other).await?.entries;
     signals.first_poll.get_or_init(Instant::now);
     let taken_from = |list| taken.iter().map(|it| it.0).filter(move |entry| entry.list == list);
@@ -168,10 +169,19 @@ pub(crate) async fn take(
             kind.room.note_due();
         }
     }
-    for entry in taken_from(CHILDREN) {
+    for entry in taken_from(CHILDREN).chain(taken_from(LINKS)) {
         let records = core.records.clone();
-        let look = async move { _ = family::look_after(&records, entry).await };
+        let look = async move {
+            let _ = match entry.list {
+                LINKS => links::look_after(&records, entry).await,
+                _ => family::look_after(&records, entry).await,
+            };
+        };
         runtime.spawn_beside_tasks(errands.track_future(look));
+    }
+    // At a page a second, a busy service would leave more than it clears away.
+    if upkeep.iter().any(|share| taken_from(share.list).count() == share.most) {
+        *signals.last_freed.lock() = Some(Instant::now());
     }
     Ok(taken.len())
 }

@@ -37,7 +37,7 @@ use crate::{
         transaction,
     },
     record::{Fit, Record, Response, TaskState, holders_id, new_token},
-    records::entries::{About, Lists, entry_for},
+    records::entries::{About, Lists, entry_for, entry_of_failing},
     request::{Identity, Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
@@ -119,6 +119,25 @@ impl Kind {
         self.core.records.index().put(entry, due_in(time), Purpose::Other).await
     }
 
+    /// An attempt may end meanwhile, and its own entry would then be put off for a whole lease. So
+    /// that case is left due, for whoever takes it to mend.
+    pub(super) async fn refile(
+        &self,
+        entry: Entry,
+        id: &RecordId,
+        found: Option<&Stored>,
+    ) -> Result<(), StoreError> {
+        let records = &self.core.records;
+        records.index().refile(entry, id, found).await?;
+        if found.is_some_and(|it| it.record.is_running())
+            && let Some(now) = records.get(id).await?.filter(|now| !now.record.is_running())
+            && let Some(entry) = entry_for(id, &now.record).filter(|_| now.record.task.is_some())
+        {
+            self.put_off(entry, Duration::ZERO).await?;
+        }
+        Ok(())
+    }
+
     async fn see_to(self: &Arc<Self>, entry: Entry, place: Arc<Place>) -> Result<(), StoreError> {
         let records = &self.core.records;
         let entry = match entry.list == Lists::of(self.list).signals {
@@ -133,20 +152,20 @@ impl Kind {
         }
         let suspects_at_once = match decide::on_due(stored, &self.policy) {
             Due::Leave => {
-                return records.index().refile(entry, &identity.key.id, Some(stored)).await;
+                return self.refile(entry, &identity.key.id, Some(stored)).await;
             }
             Due::Wake => {
                 self.wake_at_its_time(&identity.key.id, &stored.record).await?;
                 return Box::pin(self.see_to(entry, place)).await;
             }
-            Due::Park(cause) => return self.park(&taken, cause).await,
+            Due::Hold(cause) => return self.hold(&taken, cause).await,
             Due::Run => None,
             Due::RunApart(at_once) => Some(at_once),
         };
         // An attempt that has lost its lease, or that a person has ended, may not have stopped.
         if records.owners.is_here(entry.hash) {
             return match stored.due_in() < -due_in(self.policy.overdue_after) {
-                true => self.park(&taken, Some(Cause::StillBlocked)).await,
+                true => self.hold(&taken, Some(Cause::StillBlocked)).await,
                 false => self.put_off(entry, SOON).await,
             };
         }
@@ -163,7 +182,7 @@ impl Kind {
             },
             Reading::Doubt => self.doubt(&taken, fit).await,
             Reading::LeaveToOthers => self.leave_to_others(&taken).await,
-            Reading::Park(cause) => self.park(&taken, Some(cause)).await,
+            Reading::Hold(cause) => self.hold(&taken, Some(cause)).await,
         }
     }
 
@@ -209,13 +228,13 @@ impl Kind {
         self.put_off(*entry, Duration::from_millis(millis)).await
     }
 
-    async fn park(&self, taken: &Taken, cause: Option<Cause>) -> Result<(), StoreError> {
+    async fn hold(&self, taken: &Taken, cause: Option<Cause>) -> Result<(), StoreError> {
         let (records, id) = (&self.core.records, &taken.identity.key.id);
-        let parked = decide::parked(&taken.stored.record, new_token(SystemTime::now()), cause);
-        if self.replace(taken, &parked).await? {
-            self.tell_of_parking(id);
-            let error = parked.task.as_ref().map_or("", |task| &task.error);
-            self.hooks.tell_of_failure(id, parked.counted_attempt(), error, true);
+        let held = decide::put_on_hold(&taken.stored.record, new_token(SystemTime::now()), cause);
+        if self.replace(taken, &held).await? {
+            self.tell_of_holding(id);
+            let error = held.task.as_ref().map_or("", |task| &task.error);
+            self.hooks.tell_of_failure(id, held.counted_attempt(), error, true);
         }
         records.index().refile(taken.entry, id, records.get(id).await?.as_ref()).await
     }
@@ -226,8 +245,8 @@ impl Kind {
         Ok(self.core.records.call(id, replace, Purpose::Finish, None).await?.changed)
     }
 
-    fn tell_of_parking(&self, id: &RecordId) {
-        tracing::error!(task = self.name.as_str(), record = ?id, "parked a task: it needs a person");
+    fn tell_of_holding(&self, id: &RecordId) {
+        tracing::error!(task = self.name.as_str(), record = ?id, "held a task: it needs a person");
     }
 
     /// Suspects take turns, in ever smaller groups, until the one that kills the process is alone.
@@ -285,7 +304,7 @@ impl Kind {
                 Ok(Some(self.hand_to_thread(&identity, guard, admitted, Span::none())))
             }
             Started::Lost(found) => {
-                self.core.records.index().refile(entry, &identity.key.id, found.as_ref()).await?;
+                self.refile(entry, &identity.key.id, found.as_ref()).await?;
                 Ok(None)
             }
         }
@@ -322,7 +341,8 @@ impl Claimed {
         trace.span.follows_from(&cause);
         drop(cause);
         let input = claim.task.as_ref().map_or(&[][..], |task| &task.input);
-        let mut work = Attempted { kind: &kind, input, result: None, error: None };
+        let mut work =
+            Attempted { kind: &kind, input, result: None, error: None, has_erred: false };
         let attempt = async {
             lease.make_sure("start").await?;
             Driver::new(&kind.core, &kind.policy, &mut work).run(guard, Start::Run).await
@@ -330,15 +350,22 @@ impl Claimed {
         let attempt = admitted.place.clone().around(attempt.instrument(trace.span.clone()));
         if let Err(refusal) = attempt.await {
             tracing::warn!(parent: &trace.span, ?refusal, "an attempt was cut short");
-            work.error = Some(format!("{:#}", anyhow::Error::new(refusal)));
+            (work.error, work.has_erred) =
+                (Some(format!("{:#}", anyhow::Error::new(refusal))), true);
         }
-        let is_parked = lease.is_parked();
-        if is_parked {
-            kind.tell_of_parking(id);
+        let is_held = lease.is_held();
+        if is_held {
+            kind.tell_of_holding(id);
         }
-        if is_parked || work.error.is_some() {
-            let (attempt, error) = (claim.counted_attempt(), work.error.unwrap_or_default());
-            trace.span.in_scope(|| kind.hooks.tell_of_failure(id, attempt, &error, is_parked));
+        if is_held || work.error.is_some() {
+            let (attempt, error) = (claim.counted_attempt(), work.error.take().unwrap_or_default());
+            trace.span.in_scope(|| kind.hooks.tell_of_failure(id, attempt, &error, is_held));
+        }
+        if work.has_erred
+            && !is_held
+            && let Some(failing) = entry_of_failing(id, claim)
+        {
+            let _ = kind.core.records.index().put(failing, 0, Purpose::Other).await;
         }
         drop((running, admitted));
     }
@@ -367,6 +394,8 @@ struct Attempted<'a> {
     result: Option<Response>,
     /// Set if the attempt has failed.
     error: Option<String>,
+    /// Whether it has failed, or was turned away.
+    has_erred: bool,
 }
 
 impl Work for Attempted<'_> {
@@ -398,6 +427,7 @@ impl Work for Attempted<'_> {
             Err(panic) => (Ending::Vanished, format!("it panicked: {}", message_of(&*panic))),
         };
         let lease = &attempt.lease;
+        self.has_erred = true;
         // The error may quote the input, so only the record has it.
         lease.note_error(&error);
         if let (Ending::Errored, Some((asked, nth)), Some((id, _))) =

@@ -25,7 +25,7 @@ use crate::{
         MAX_RACES, Records,
         entries::{About, entry_for},
     },
-    request::Identity,
+    request::{Identity, name::Hash},
     store::{
         Action, Purpose, StoreError, Stored, Wanted,
         index::{List, due_in},
@@ -42,6 +42,8 @@ pub(crate) struct Submission {
     pub sameness: Sameness,
     /// How long ago its parent was submitted, if that is a task.
     pub parents_age: Option<Duration>,
+    /// The record of the request or job whose key should lead to it.
+    pub deriver: Option<Hash>,
 }
 
 impl Submission {

@@ -97,22 +97,24 @@ where
     async fn store(&self, mut task: Submission, parents: &Parents) -> Result<(), Refusal> {
         task.untried.record.parent = parents.outlasting(&self.kind.policy);
         let span = self.span_for(&task.identity.key.id);
-        self.kind.submit_patiently(&task).instrument(span).await
+        self.kind.submit_patiently(&task).instrument(span).await?;
+        self.kind.link(&task);
+        Ok(())
     }
 
     /// The result for `key`, as soon as there is one. `None` if there is none after `limit`: the
-    /// task still runs, waits or is parked, or was never submitted. A task that calls this holds no
+    /// task still runs, waits or is held, or was never submitted. A task that calls this holds no
     /// place meanwhile.
     ///
     /// # Errors
-    /// `response-unavailable` if the result was erased; `record-unreadable` if it is not an `O`;
+    /// `stopped` if a person has stopped it; `response-unavailable` if the result was erased; `record-unreadable` if it is not an `O`;
     /// otherwise if the key is invalid, or the store still fails after `limit`.
     pub async fn wait(&self, key: impl Serialize, limit: Duration) -> Result<Option<O>, R> {
         let (prefix, name) = (&self.kind.core.records.prefix, self.kind.name.clone());
         let id = RecordId::new(prefix, name, self.caller.clone()?, key_of(key)?);
         let deadline = Instant::now() + limit.min(MAX_TIME);
         let result = wait::for_result(&self.kind, &id, deadline).await.map_err(Refusal::from)?;
-        Ok(result.map(|result| results::read(result.body()?)).transpose()?)
+        Ok(result.and_then(|it| it.result()).map(|json| results::read(&json?)).transpose()?)
     }
 
     /// It is inside the span of the request, and has the record that the task's own spans have.
@@ -164,7 +166,8 @@ where
         if let Some(task) = &mut untried.record.task {
             task.trace = self.kind.hooks.trace();
         }
-        Ok(Submission { identity, untried, sameness, parents_age: parents.age_of_task() })
+        let (parents_age, deriver) = (parents.age_of_task(), parents.deriver_of(&identity.key));
+        Ok(Submission { identity, untried, sameness, parents_age, deriver })
     }
 }
 

@@ -11,18 +11,18 @@ use crate::{
         transaction,
         waiting::{Until, Waited},
     },
-    record::Response,
+    record::Record,
     store::{RecordId, StoreError, Stored},
 };
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
-/// `None` if the task has no result by the deadline.
+/// Gives the finished record. `None` if there is none by the deadline.
 pub(crate) async fn for_result(
     kind: &Kind,
     id: &RecordId,
     deadline: Instant,
-) -> Result<Option<Response>, StoreError> {
+) -> Result<Option<Box<Record>>, StoreError> {
     let read = async || kind.core.records.get(id).await.map(result_of);
     if !kind.running.lock().contains_key(&id.hash()) {
         match read().await {
@@ -43,7 +43,7 @@ async fn poll(
     kind: &Kind,
     id: &RecordId,
     deadline: Instant,
-) -> Result<Option<Response>, StoreError> {
+) -> Result<Option<Box<Record>>, StoreError> {
     let running_here = kind.running.lock().get(&id.hash()).cloned();
     if let Some(mut attempt) = running_here {
         let _ = timeout_at(deadline, attempt.changed()).await;
@@ -66,6 +66,6 @@ fn may_pass(error: &StoreError) -> bool {
     error.code() == RefusalCode::StoreUnavailable
 }
 
-fn result_of(found: Option<Stored>) -> Option<Response> {
-    found?.record.response().cloned()
+fn result_of(found: Option<Stored>) -> Option<Box<Record>> {
+    Some(found?.record).filter(|record| record.response().is_some())
 }

@@ -62,7 +62,9 @@ impl Kind {
                         .await
                         .map(|()| None);
                 }
-                Signalled::Nothing => index.file(&name, task).await?,
+                Signalled::Nothing => {
+                    return self.refile(bell, &name, Some(task)).await.map(|()| None);
+                }
             }
         }
         index.ask(Op::Remove(bell), Purpose::Other).await.map(|_| None)

@@ -16,7 +16,7 @@ use crate::{
 const PAUSE: Duration = Duration::from_millis(1);
 
 impl Engine {
-    /// For a test: runs each task that is due, and returns once all have ended, are parked, or wait.
+    /// For a test: runs each task that is due, and returns once all have ended, are held, or wait.
     ///
     /// # Errors
     /// If the store fails.
@@ -35,7 +35,7 @@ impl Engine {
         }
     }
 
-    /// For a test: runs the tasks until each has ended or is parked, and [advances](TestStore::advance)
+    /// For a test: runs the tasks until each has ended or is held, and [advances](TestStore::advance)
     /// the clock of this engine's `store` whenever all of them wait. A signal that has not been sent
     /// reaches its limit, and results expire as their time passes.
     ///

@@ -3,7 +3,7 @@
 use std::{process::Command, time::Instant};
 
 use futures::future::join_all;
-use idempotent_tests::new_key;
+use idempotent_tests::{new_key, postgres::Postgres, redis::Redis, scale};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::rig::{Load, Rig, number_after, order, patiently};
@@ -122,7 +122,7 @@ pub async fn backlog() {
     println!("\nA backlog of tasks of three steps\n");
     println!("| Store | Tasks | Seconds to drain | Peak MiB |\n|---|---|---|---|");
     for count in [10_000, 100_000] {
-        let postgres = idempotent_tests::postgres::Postgres::start().await;
+        let postgres = Postgres::start().await;
         for (name, store) in [("Redis", "redis"), ("PostgreSQL", &postgres.url())] {
             let rig = Rig::workflows(store).await;
             let call = rig.service.client.post(&format!("/backlog/{count}"));
@@ -135,16 +135,13 @@ pub async fn backlog() {
 pub async fn finish_move() {
     println!("\n`finish_move`, from Redis\n");
     println!("| To | Records | Seconds | Peak MiB |\n|---|---|---|---|");
-    let (postgres, redis) = (
-        idempotent_tests::postgres::Postgres::start().await,
-        idempotent_tests::redis::Redis::start().await,
-    );
-    for (name, new) in [("Redis", redis.url()), ("PostgreSQL", postgres.url())] {
-        let rig = Rig::workflows(&new).await;
-        for records in [1e5, 1e6] {
-            rig.redis.run("FLUSHALL").await;
-            rig.fill(Load::SMALL.at("old/order"), records).await;
-            let start = std::time::Instant::now();
+    // A move that is finished stays so, and so each has stores of its own.
+    for records in [10_000, scale("MOVED", 100_000)] {
+        let (postgres, redis) = (Postgres::start().await, Redis::start().await);
+        for (name, new) in [("Redis", redis.url()), ("PostgreSQL", postgres.url())] {
+            let rig = Rig::workflows(&new).await;
+            rig.fill(Load::SMALL.at("old/order"), records as f64).await;
+            let start = Instant::now();
             let copied = patiently(rig.service.client.post("/moving/finish")).await;
             let (seconds, peak) = (start.elapsed().as_secs_f64(), rig.service_mib("VmHWM"));
             println!("| {name} | {copied} | {seconds:.0} | {peak:.0} |");

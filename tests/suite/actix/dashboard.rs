@@ -1,5 +1,7 @@
 //! The dashboard's pages and its guards.
 
+mod answers;
+mod spreadsheets;
 mod truth;
 
 use actix_web::{HttpRequest, web};
@@ -83,7 +85,12 @@ pub fn filled_in(page: &str, body: &str) -> String {
 /// The attribute's value or the element's text that follows `start`.
 pub fn after(page: &str, start: &str) -> String {
     let rest = page.split_once(start).expect(start).1;
-    rest.split(['"', '<']).next().unwrap().replace("&#38;", "&")
+    rest.split(['"', '<'])
+        .next()
+        .unwrap()
+        .replace("&#34;", "\"")
+        .replace("&#39;", "'")
+        .replace("&#38;", "&")
 }
 
 #[tokio::test]
@@ -224,13 +231,22 @@ async fn whoever_is_second_is_told_so_and_changes_nothing() {
 async fn a_store_that_is_down_or_cannot_list_gets_a_page_that_says_so() {
     let closed = format!("127.0.0.1:{}", idempotent_tests::process::free_port());
     let (.., dashboard) = start_on(Idempotency::redis(closed).unwrap());
-    for query in [&[][..], &[("view", "search"), ("key", "k")]] {
+    for query in
+        [&[][..], &[("view", "search"), ("key", "k")], &[("view", "erase"), ("caller", "7")]]
+    {
         assert!(page(&dashboard, query).await.is("503").text().contains("store is not answering"));
     }
     let (_, service, dashboard) =
         start_on(Idempotency::new(idempotent_tests::faulty::Faulty::default()));
     fail(&service, "/hold/7", "k").await;
-    assert!(page(&dashboard, &[]).await.is("500").text().contains("cannot list"));
+    for query in [&[][..], &[("view", "tasks")], &[("view", "erase"), ("caller", "7")]] {
+        let text = page(&dashboard, query).await.is("501").text();
+        let main = text.split_once("<main").unwrap().1;
+        assert!(
+            main.contains("Search for a key") && !main.contains('`') && !main.contains("<button"),
+            "{main}"
+        );
+    }
     assert_eq!(
         rows(&page(&dashboard, &[("view", "search"), ("key", "k"), ("caller", "7")]).await),
         1
@@ -244,7 +260,8 @@ async fn an_action_is_logged_with_the_name_of_who_took_it() {
     let job = Job::new("mail", 1).caller(7).on_unknown(OnUnknown::Hold);
     let _ = idempotency.run(job, async |_| anyhow::Ok(1)).await;
     let app = test::init_service(App::new().service(Dashboard::new("/", idempotency, staff))).await;
-    let erase = test::TestRequest::post().set_form([("action", "erase"), ("caller", "7")]);
+    let erase =
+        test::TestRequest::post().set_form([("action", "erase"), ("caller", "7"), ("once", "a")]);
     assert_eq!(test::call_service(&app, erase.to_request()).await.status(), 303);
     assert!(
         logs.text().contains("staff=\"<Support>\" action=\"erase\" records=1"),
@@ -264,6 +281,9 @@ async fn in_chromium_a_key_is_settled_and_erased_by_keyboard_on_a_phone() {
         browser.press(ENTER).await;
         browser.shows(text).await;
         assert_eq!(browser.value("document.documentElement.scrollWidth").await, 360, "{text}");
+        let least =
+            "Math.min(...[...document.querySelectorAll('a, button')].map(it => it.offsetHeight))";
+        assert!(browser.value(least).await.as_u64() >= Some(44), "a link is too small: {text}");
         assert_eq!(browser.value("performance.getEntriesByType('resource').length").await, 0);
     };
     browser.open(&format!("http://{}{PATH}", dashboard.address)).await;
@@ -281,6 +301,6 @@ async fn in_chromium_a_key_is_settled_and_erased_by_keyboard_on_a_phone() {
     browser.tab_to("input[name=caller]").await;
     browser.press("7").await;
     follow("form button", "A retry of finished work will get 410").await;
-    follow("button.danger", "Erased the results of 1 record.").await;
+    follow("button.danger", "Erased the results of 1 record of the number 7.").await;
     service.keyed("/hold/7", &guid(1)).await.is("410 response-unavailable");
 }

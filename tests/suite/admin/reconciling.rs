@@ -117,6 +117,7 @@ impl Scene {
             browser.fill("[name=status]", "201").await;
             browser.fill("textarea", receipt).await;
         }
+        browser.fill("[name=why]", "the provider's answer").await;
         browser.click("form button").await;
         browser.shows(if receipt.is_some() { "Resolved by" } else { "Released by" }).await;
     }
@@ -244,7 +245,8 @@ async fn a_backlog_is_exported_sorted_and_settled_with_no_walk() {
         }
     }
     let review = post(encoded(&[("action", "review"), ("outcome", &uncharged)])).await.text();
-    assert!(post(filled_in(&review, "")).await.text().contains("Released 200 of 200"));
+    let released = post(filled_in(&review, "")).await.is("303");
+    assert!(open(released.header("location").unwrap()).await.contains("Released 200 of 200"));
     list_has(&service, "All is well").await;
     for number in 0..300 {
         match number % 3 {

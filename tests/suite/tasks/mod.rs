@@ -8,4 +8,4 @@ mod many;
 mod payouts;
 mod promises;
 mod retrying_later;
-mod waits;
+pub(crate) mod waits;

@@ -1,12 +1,13 @@
 //! Tasks that sleep, and that wait for a signal.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use actix_web::{HttpResponse, Result, post};
-use futures::future::{join, try_join};
+use futures::future::{join, select};
 use idempotent_actix::{
     Attempt, Idempotency, Job, KeyState, KeyStatus, Lookup, OnUnknown, RefusalCode, Sent, Task,
     WaitsFor, idempotent, testing::TestStore,
@@ -169,7 +170,7 @@ async fn a_wait_that_cannot_be_kept_is_refused_with_its_fix() {
         let sleep = |name| attempt.sleep(name, MINUTE);
         match slip {
             0 => attempt.step("outer", sleep("inner")).await?,
-            1 => _ = try_join(sleep("one"), sleep("other")).await?,
+            1 => _ = select(pin!(sleep("one")), pin!(sleep("other"))).await,
             _ => {
                 let own = attempt.clone();
                 actix_web::rt::spawn(async move { own.sleep("apart", MINUTE).await }).await??
@@ -261,4 +262,41 @@ async fn a_move_and_encryption_keep_waits_and_signals_whole() {
         waiting.until > SystemTime::now() + 13 * DAY
             && waiting.until < SystemTime::now() + 15 * DAY
     );
+}
+
+#[tokio::test]
+async fn a_step_that_fails_beside_a_wait_fails_the_attempt_and_does_not_run_twice() {
+    let ((store, idempotency), charges) = (test_service(), Arc::new(Mutex::new(0)));
+    let own = charges.clone();
+    let work = async move |attempt: Attempt, (): ()| {
+        let charge = async {
+            *own.lock() += 1;
+            Err::<(), _>(anyhow::anyhow!("the reply was lost"))
+        };
+        join(attempt.sleep("night", DAY), attempt.step("charge", charge)).await.1
+    };
+    idempotency
+        .task("order", work)
+        .on_unknown(OnUnknown::Hold)
+        .start()
+        .submit(1, &())
+        .await
+        .unwrap();
+    idempotency.finish_tasks(&store).await.unwrap();
+    assert_eq!((held(&idempotency).await.len(), *charges.lock()), (1, 1));
+}
+
+#[tokio::test]
+async fn an_outage_as_a_wait_begins_does_not_lengthen_it() {
+    let (store, idempotency) = test_service();
+    let (own, date) = (store.clone(), SystemTime::now() + DAY);
+    let work = async move |attempt: Attempt, (): ()| {
+        (0..6).for_each(|_| own.fail_next_call());
+        anyhow::Ok(attempt.sleep_until("date", date).await?)
+    };
+    idempotency.task("order", work).start().submit(1, &()).await.unwrap();
+    idempotency.run_due_tasks().await.unwrap();
+    assert!(idempotency.drain(LONG).await);
+    let until = status(&idempotency, "order", 1).await.waiting.unwrap().until;
+    assert!(until < date + Duration::from_millis(500), "{:?}", until.duration_since(date));
 }

@@ -5,10 +5,11 @@ mod tests;
 
 use std::time::Duration;
 
+use super::history::EventKind;
 use crate::{
     RefusalCode,
     policy::FOR_PARENT,
-    record::{Origin, Record, Response, Revision, State, VACANT_FOR},
+    record::{Origin, Record, Remark, Response, Revision, State, Step, VACANT_FOR},
     store::Stored,
     tasks::decide::released,
 };
@@ -45,13 +46,23 @@ pub enum Settlement {
     Release,
     /// The same, and the steps that failed before the work went on to others run again.
     ReleaseWithFailedSteps,
+    /// The task ends, with no result.
+    Stop,
 }
 
 impl Settlement {
     pub(crate) fn result(&self) -> Option<&Response> {
         match self {
             Self::Resolve(result) => Some(result),
-            Self::Release | Self::ReleaseWithFailedSteps => None,
+            Self::Release | Self::ReleaseWithFailedSteps | Self::Stop => None,
+        }
+    }
+
+    pub(crate) fn kind(&self) -> EventKind {
+        match self {
+            Self::Resolve(_) => EventKind::Resolve,
+            Self::Release | Self::ReleaseWithFailedSteps => EventKind::Release,
+            Self::Stop => EventKind::Stop,
         }
     }
 }
@@ -61,10 +72,18 @@ impl Settlement {
 pub fn settled(old: &Record, token: u64, settlement: &Settlement) -> (Record, Duration) {
     let revision = Revision { token, sequence: 0 };
     let keep = old.settled_for.unwrap_or(old.retention).max(Duration::from_secs(1));
-    let mut record = match settlement.result() {
-        Some(result) => old.successor(revision, State::Finished(result.clone())),
-        None if old.task.is_some() => released(old, token),
-        None => Record {
+    let ended = |result| Record {
+        past_steps: if old.task.is_some() { old.steps_as_shown() } else { Vec::new() },
+        ..old.successor(revision, State::Finished(result))
+    };
+    let mut record = match settlement {
+        Settlement::Resolve(result) => ended(result.clone()),
+        Settlement::Stop => {
+            let status = RefusalCode::Stopped.status();
+            Record { remark: Some(Remark::Stopped), ..ended(Response::unavailable(status)) }
+        }
+        _ if old.task.is_some() => released(old, token),
+        _ => Record {
             steps: old.steps.clone(),
             retention: keep,
             follows_unknown: true,
@@ -90,10 +109,6 @@ pub fn settled(old: &Record, token: u64, settlement: &Settlement) -> (Record, Du
     (record, keep)
 }
 
-/// In the place of a step's result. It is no JSON, so a later attempt fails at that step, and neither
-/// runs it again nor goes on without it.
-const ERASED: &[u8] = b"erased";
-
 /// What an erasure does to one of its caller's records.
 pub enum Erasing {
     Nothing,
@@ -109,12 +124,14 @@ pub fn on_erasure(found: &Stored, token: u64) -> Erasing {
     let old = &*found.record;
     if let Some(response) = old.response() {
         let erased = Response::unavailable(response.status());
-        if *response == erased {
+        if *response == erased && old.past_steps.is_empty() {
             return Erasing::Nothing;
         }
         let revision =
             Revision { sequence: old.revision.sequence.saturating_add(1), ..old.revision };
-        return Erasing::Replace(Box::new(old.successor(revision, State::Finished(erased))));
+        let remark = old.remark.or(Some(Remark::Erased));
+        let new = Record { remark, ..old.successor(revision, State::Finished(erased)) };
+        return Erasing::Replace(Box::new(new));
     }
     if found.is_live() || found.is_held() || old.task.is_some() {
         return Erasing::Leave;
@@ -124,7 +141,7 @@ pub fn on_erasure(found: &Stored, token: u64) -> Erasing {
         return if old.note.is_some() { Erasing::Replace(Box::new(new)) } else { Erasing::Nothing };
     }
     for step in new.steps.iter_mut().filter(|step| !step.has_failed()) {
-        step.json = ERASED.into();
+        step.json = Step::ERASED.into();
     }
     (new.state, new.hold) = (State::Unknown, true);
     Erasing::Hold(Box::new(new))

@@ -90,7 +90,9 @@ fn what_an_erasure_does() {
             Erasing::Replace(new) if new.response().is_some_and(|it| it.body().is_err()) => {
                 "replace"
             }
-            Erasing::Hold(new) if new.hold && new.steps.iter().all(|it| it.json == ERASED) => {
+            Erasing::Hold(new)
+                if new.hold && new.steps.iter().all(|it| it.json == Step::ERASED) =>
+            {
                 "hold"
             }
             Erasing::Replace(_) | Erasing::Hold(_) => "keep what should be erased",

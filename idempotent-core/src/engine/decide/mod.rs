@@ -13,7 +13,10 @@ use std::time::Duration;
 use crate::{
     Disposition, RefusalCode,
     policy::{DAY, FOR_PARENT, Policy},
-    record::{Assignment, BusinessRecord, Holder, Origin, Record, Response, Revision, State, Step},
+    record::{
+        Assignment, BusinessRecord, Holder, Origin, Record, Response, Revision, State, Step,
+        names_as_shown,
+    },
     request::{Identity, Target},
     store::Stored,
 };
@@ -403,11 +406,13 @@ pub(crate) fn next(
         record.follows_unknown = draft.follows_unknown;
         record.steps.clone_from(&draft.steps);
         record.task.clone_from(&draft.task);
-        // A renewal, or the parking of a task, can come after its wait was put in the draft.
+        // A renewal, or the holding of a task, can come after its wait was put in the draft.
         if let Some(task) = record.task.as_mut().filter(|_| record.state != State::Released) {
             task.pauses.wait = None;
         }
         retain(&mut record, target, policy);
+    } else if draft.task.is_some() {
+        record.past_steps = names_as_shown(&draft.steps);
     }
     if matches!(record.state, State::Running | State::Unknown) || record.task.is_some() {
         (record.note, record.recovers) = (claim.note.clone(), claim.recovers);

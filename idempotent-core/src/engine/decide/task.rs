@@ -135,7 +135,7 @@ pub fn defer(draft: &mut Draft, time: Duration) {
 /// How long a task waits after an attempt. Its name gives the jitter.
 pub(crate) fn delay(record: &Record, target: &Target) -> Duration {
     let tries = tries(record);
-    if tries == 0 || record.task_state() == Some(TaskState::Parked) {
+    if tries == 0 || record.task_state() == Some(TaskState::Held) {
         return Duration::ZERO;
     }
     let jitter = 0.75 + f64::from(target.id.hash()[tries as usize % 16]) / 512.0;

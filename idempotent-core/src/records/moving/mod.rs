@@ -146,7 +146,7 @@ impl Change<'_> {
         self.purpose == Purpose::Undo
     }
 
-    /// Whether it takes work from its last attempt without starting or finishing it, as a parking does.
+    /// Whether it takes work from its last attempt without starting or finishing it, as a holding does.
     fn sets_aside(self) -> bool {
         let Some(((new, _), expected)) = self.new.zip(self.expected) else { return false };
         let is_anothers = new.revision.token != expected.token && !self.is_undo();

@@ -1,4 +1,4 @@
-//! Whether a task is a repeat, runs, waits or is parked. Nothing here reads a clock or calls a store.
+//! Whether a task is a repeat, runs, waits or is held. Nothing here reads a clock or calls a store.
 
 #[cfg(test)]
 mod tests;
@@ -27,6 +27,9 @@ const MOST_DEATHS: u32 = SUSPECT_AFTER + SUSPECTS_AT_ONCE.len() as u32;
 
 /// How long other servers have to take an input that one could not read. It covers a rolling deploy.
 const MISFIT_FOR: Duration = Duration::from_mins(5);
+
+/// A task that was only turned away has nothing in doubt. It has this many tries, however long it had to wait.
+const LEAST_DEFERRALS: u32 = 5;
 
 /// A task's first record.
 pub fn untried(identity: &Identity, policy: &Policy, bid: Bid, input: Bytes) -> Stored {
@@ -72,17 +75,17 @@ pub enum Due {
     /// It may have killed its last servers, so at most this many such tasks run together.
     RunApart(u32),
     /// With the cause, unless its last error is that.
-    Park(Option<Cause>),
+    Hold(Option<Cause>),
     /// Its wait is over.
     Wake,
-    /// It has ended, runs, waits or is parked. Only its entry is out of date.
+    /// It has ended, runs, waits or is held. Only its entry is out of date.
     Leave,
 }
 
 pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     let record = &*found.record;
     let is_abandoned = match found.task_state() {
-        None | Some(TaskState::Running | TaskState::Parked) => return Due::Leave,
+        None | Some(TaskState::Running | TaskState::Held) => return Due::Leave,
         Some(TaskState::Abandoned) => true,
         Some(_) if found.due_in() > 0 => return Due::Leave,
         Some(TaskState::Waiting) => return Due::Wake,
@@ -95,12 +98,11 @@ pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     if holds || tries >= policy.attempts || deaths >= MOST_DEATHS {
         let ran_apart = deaths > 1 && !holds;
         let cause = if ran_apart { Cause::KillsItsServer } else { Cause::ServerStopped };
-        Due::Park(is_abandoned.then_some(cause))
+        Due::Hold(is_abandoned.then_some(cause))
     } else if is_old && (tries > 0 || deferrals == 0) {
-        Due::Park(Some(Cause::TooOld))
-    } else if is_old && deferrals > 1 {
-        // One that was told once to come back much later has nothing in doubt, and has its try.
-        Due::Park(Some(Cause::TurnedAway))
+        Due::Hold(Some(Cause::TooOld))
+    } else if is_old && deferrals >= LEAST_DEFERRALS {
+        Due::Hold(Some(Cause::TurnedAway))
     } else if deaths > 0 && tries + 1 == policy.attempts {
         Due::RunApart(1)
     } else if deaths >= SUSPECT_AFTER {
@@ -118,7 +120,9 @@ pub fn woken(old: &Record, value: Option<&[u8]>) -> Record {
     let (name, json) = match record.task.as_mut().and_then(|task| task.pauses.wait.take()) {
         Some(Wait::Sleep(name)) => (name, b"null".to_vec()),
         // A list tells no value from a value of null.
-        Some(Wait::Signal(name)) => (name, [b"[", value.unwrap_or_default(), b"]"].concat()),
+        Some(Wait::Signal(name)) => {
+            (name, value.map_or(Step::NO_SIGNAL.to_vec(), |value| [b"[", value, b"]"].concat()))
+        }
         None => return record,
     };
     record.signals.extend(value.map(|_| name.clone()));
@@ -155,7 +159,7 @@ pub enum Reading {
     /// It is the first to doubt the input, which starts the time that other servers have.
     Doubt,
     LeaveToOthers,
-    Park(Cause),
+    Hold(Cause),
 }
 
 pub fn on_input(found: &Stored, here: Fit) -> Reading {
@@ -165,8 +169,8 @@ pub fn on_input(found: &Stored, here: Fit) -> Reading {
         Fit::Partial if known == Fit::PartialAccepted => Reading::Run,
         _ if !known.is_misfit() => Reading::Doubt,
         _ if found.due_in() > -due_in(MISFIT_FOR) => Reading::LeaveToOthers,
-        Fit::Partial => Reading::Park(Cause::PartialInput),
-        Fit::Unreadable => Reading::Park(Cause::UnreadableInput),
+        Fit::Partial => Reading::Hold(Cause::PartialInput),
+        Fit::Unreadable => Reading::Hold(Cause::UnreadableInput),
     }
 }
 
@@ -182,7 +186,7 @@ pub fn doubted(found: &Stored, token: u64, fit: Fit) -> Record {
 }
 
 /// Work that waits for a person. The new token fences its last owner out.
-pub fn parked(old: &Record, token: u64, cause: Option<Cause>) -> Record {
+pub fn put_on_hold(old: &Record, token: u64, cause: Option<Cause>) -> Record {
     let revision = Revision { token, sequence: 0 };
     let mut record = Record { revision, state: State::Unknown, hold: true, ..old.clone() };
     if let Some(task) = &mut record.task {
@@ -220,4 +224,25 @@ pub(crate) fn released(old: &Record, token: u64) -> Record {
         task: old.task.as_deref().map(renewed).map(Box::new),
         ..old.clone()
     }
+}
+
+/// Whether a task's latest attempt that has ended failed, or was turned away, and it will be tried again.
+pub fn is_failing(task: &Record) -> bool {
+    let was_turned_away = task.task.as_ref().is_some_and(|it| it.pauses.deferrals > 0);
+    match task.task_state() {
+        Some(TaskState::Retrying) => was_turned_away || tries(task) > 0,
+        Some(TaskState::Running) => was_turned_away || tries(task) > 1,
+        _ => false,
+    }
+}
+
+/// A task whose next try a person has brought forward. `None` if it waits for none.
+pub fn hurried(found: &Stored) -> Option<Record> {
+    let old = &*found.record;
+    let revision = Revision { sequence: old.revision.sequence.saturating_add(1), ..old.revision };
+    (found.task_state() == Some(TaskState::Retrying) && found.due_in() > 0).then(|| Record {
+        revision,
+        task: brought_up_to_date(found),
+        ..old.clone()
+    })
 }

@@ -55,7 +55,7 @@ fn what_a_server_does_about_a_task_that_is_due() {
             (it.pauses.deferrals, it.earlier_attempts) = (times, 1)
         })
     };
-    let stopped = || Park(Some(ServerStopped));
+    let stopped = || Hold(Some(ServerStopped));
     #[rustfmt::skip]
     let table = [
         // The task                       Under rerun                 Under hold
@@ -64,18 +64,18 @@ fn what_a_server_does_about_a_task_that_is_due() {
         (task(live()),                    Leave,                      Leave),
         (task(held()),                    Leave,                      Leave),
         (due_in(SECOND, task(unknown())), Leave,                      Leave),
-        (task(unknown()),                 Run,                        Park(None)),
-        (task(attempt(10, unknown())),    Park(None),                 Park(None)),
-        (too_old.clone(),                 Park(Some(TooOld)),         Park(None)),
-        (turned_away(1),                  Run,                        Run),
-        (turned_away(2),                  Park(Some(TurnedAway)),     Park(Some(TurnedAway))),
+        (task(unknown()),                 Run,                        Hold(None)),
+        (task(attempt(10, unknown())),    Hold(None),                 Hold(None)),
+        (too_old.clone(),                 Hold(Some(TooOld)),         Hold(None)),
+        (turned_away(4),                  Run,                        Run),
+        (turned_away(5),                  Hold(Some(TurnedAway)),     Hold(Some(TurnedAway))),
         (waiting("paid", SECOND),         Leave,                      Leave),
         (waiting("paid", Duration::ZERO), Wake,                       Wake),
         (died(1),                         Run,                        stopped()),
         (died(2),                         RunApart(16),               stopped()),
         (died(3),                         RunApart(4),                stopped()),
         (died(4),                         RunApart(1),                stopped()),
-        (died(5),                         Park(Some(KillsItsServer)), stopped()),
+        (died(5),                         Hold(Some(KillsItsServer)), stopped()),
         (task(attempt(9, lapsed())),      RunApart(1),                stopped()),
         (task(attempt(10, lapsed())),     stopped(),                  stopped()),
     ];
@@ -99,8 +99,8 @@ fn what_a_server_does_about_an_input() {
         (Fit::Whole,           long,  [Run, Doubt,              Doubt]),
         (Fit::Partial,         short, [Run, LeaveToOthers,      LeaveToOthers]),
         (Fit::Unreadable,      short, [Run, LeaveToOthers,      LeaveToOthers]),
-        (Fit::Partial,         long,  [Run, Park(PartialInput), Park(UnreadableInput)]),
-        (Fit::Unreadable,      long,  [Run, Park(PartialInput), Park(UnreadableInput)]),
+        (Fit::Partial,         long,  [Run, Hold(PartialInput), Hold(UnreadableInput)]),
+        (Fit::Unreadable,      long,  [Run, Hold(PartialInput), Hold(UnreadableInput)]),
         (Fit::PartialAccepted, long,  [Run, Run,                Doubt]),
     ];
     for (known, since, readings) in table {

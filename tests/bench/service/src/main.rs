@@ -188,8 +188,7 @@ async fn main() -> anyhow::Result<()> {
         let app = App::new();
         #[cfg(not(feature = "released"))]
         let app = app.app_data(own.clone()).service(own_database::in_step);
-        app
-            .app_data(web::Data::new(idempotency.clone()))
+        app.app_data(web::Data::new(idempotency.clone()))
             .app_data(database.clone())
             .app_data(web::PayloadConfig::new(2 << 20))
             .data_factory(move || {

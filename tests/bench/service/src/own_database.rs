@@ -24,7 +24,9 @@ pub async fn in_step(
     let database = request.app_data::<Option<Database<PgPool>>>().and_then(Option::as_ref);
     let database = database.ok_or_else(|| ErrorInternalServerError("no database"))?;
     let body = attempt.step_in(database, "insert", async |open| {
-        postgres::insert(open, order.0).await.map(|body| String::from_utf8_lossy(&body).into_owned())
+        postgres::insert(open, order.0)
+            .await
+            .map(|body| String::from_utf8_lossy(&body).into_owned())
     });
     Ok(created(body.await?.into()))
 }

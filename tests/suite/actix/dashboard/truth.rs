@@ -24,16 +24,16 @@ use idempotent_tests::{
 
 use super::*;
 
-async fn text(dashboard: &Server, query: &[(&str, &str)]) -> String {
+pub(super) async fn text(dashboard: &Server, query: &[(&str, &str)]) -> String {
     page(dashboard, query).await.text()
 }
 
-async fn open(dashboard: &Server, link: &str) -> Reply {
+pub(super) async fn open(dashboard: &Server, link: &str) -> Reply {
     dashboard.get(&format!("{PATH}{link}")).send().await
 }
 
 /// Sends a form, and follows it to its page.
-async fn send(dashboard: &Server, form: &str) -> Reply {
+pub(super) async fn send(dashboard: &Server, form: &str) -> Reply {
     let reply = dashboard.post(PATH).body(FORM, form).send().await;
     match reply.header("location") {
         Some(link) => open(dashboard, link).await,
@@ -217,18 +217,17 @@ async fn an_erasure_shows_each_reading_first_and_then_what_is_left() {
     Server::start(idempotency.clone(), with_notes).keyed("/noted", "k").await.is("201");
     let counts = async |typed| {
         let page = text(&dashboard, &[("view", "erase"), ("caller", typed)]).await;
-        (Vec::from_iter(page.split("</code>:").skip(1).map(|it| after(it, "soft\">"))), page)
+        (Vec::from_iter(page.split("class=\"count\"").skip(1).map(|it| after(it, ">"))), page)
     };
-    assert_eq!(counts("acme, 42").await.0, ["0 to erase", "1 to erase", "0 to erase"]);
+    assert_eq!(counts("acme, 42").await.0, ["1 to erase"]);
     let (shown, page) = counts("1001").await;
-    assert_eq!(shown, ["0 to erase", "2 to erase, and 2 that have not ended"]);
-    assert!(page.contains("1001&#34;\" required checked"), "{page}");
+    assert_eq!(shown, ["2 to erase, and 2 that have not ended"]);
 
-    let form = filled_in(page.split_once("method=\"post\"").unwrap().1, "") + "&caller=%221001%22";
+    let form = filled_in(page.split_once("method=\"post\"").unwrap().1, "");
     let (first, second) = tokio::join!(send(&dashboard, &form), send(&dashboard, &form));
     for report in [first, second] {
         assert!(
-            report.text().contains("Erased the results of 2 records.")
+            report.text().contains("Erased the results of 2 records of the text")
                 && report.text().contains("<code>held")
         );
     }
@@ -248,8 +247,8 @@ async fn an_erasure_that_fails_says_how_far_it_got() {
         .keyed("/hold/7", "sealed")
         .await
         .is("201");
-    let report = send(&dashboard, "action=erase&caller=7").await.text();
-    assert!(report.contains("of 1 record.") && report.contains("Others may be left"), "{report}");
+    let report = send(&dashboard, "action=erase&caller=7&once=a").await.text();
+    assert!(report.contains("of 1 record of") && report.contains("Others may be left"), "{report}");
     assert!(text(&dashboard, &[("view", "history")]).await.contains("Erased in part"));
 }
 
@@ -297,9 +296,11 @@ async fn tasks_are_shown_in_each_state_and_take_only_a_result_of_their_type() {
     let first = text(&dashboard, &[("view", "tasks")]).await;
     let all =
         first.clone() + &open(&dashboard, &after(&first, "rel=\"next\" href=\"")).await.text();
+    let rows = all.split("id=\"tasks\"").skip(1).map(|it| it.split_once("</table>").unwrap().0);
+    let all = String::from_iter(rows);
     let count = |text| all.matches(text).count();
     assert_eq!(
-        [">Parked<", ">Running<", ">Waiting<", "INV-1", "&#60;bank&#62; is down"].map(count),
+        [">Held<", ">Running<", ">Waiting<", "INV-1", "&#60;bank&#62; is down"].map(count),
         [1, 1, 59, 1, 1]
     );
 
@@ -358,7 +359,13 @@ async fn in_chromium_behind_nginx_a_form_outlasts_the_end_of_a_sign_in() {
     click("#back", "Unfinished keys").await;
     browser.click("tr:last-child input").await;
     click("#review", "Release 1 key?").await;
+    browser.fill("[name=why]", "not charged").await;
     click("button.danger", "Released 1 of 1").await;
+    click("#back", "Unfinished keys").await;
+    for again in ["history.back()", "location.reload()"] {
+        browser.value(&format!("(document.querySelector('main').remove(), {again})")).await;
+        browser.shows("Released 1 of 1").await;
+    }
     service.keyed("/hold/7", "third").await.is("201");
 
     let forged = dashboard.post(PATH).header("Sec-Fetch-Site", "same-origin");
@@ -389,7 +396,7 @@ async fn a_202_is_not_called_a_success_and_leads_to_its_task() {
             .await;
     assert!(record.contains(">Accepted<") && !record.contains(">Succeeded<"), "{record}");
     let found = open(&dashboard, &after(&record, "class=\"task\" href=\"")).await.text();
-    assert!(found.contains(">Parked<"), "{found}");
+    assert!(found.contains(">Held<"), "{found}");
 
     let held: Vec<_> = idempotency.held().try_collect().await.unwrap();
     let failure = HttpResponse::InternalServerError().json(1);

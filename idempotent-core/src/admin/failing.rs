@@ -1,0 +1,96 @@
+//! Tasks that fail and will be tried again: finding them, and trying them now.
+
+use std::future::ready;
+
+use futures::TryStreamExt;
+use uuid::Uuid;
+
+use super::{
+    Admin,
+    describe::{Described, READS_AT_ONCE, read_each, readable},
+    history::{Event, EventKind, Intent},
+    status::Unfinished,
+};
+use crate::{
+    Refusal,
+    records::{
+        Records,
+        entries::{FAILING, entry_of_failing},
+        lookup::Lookup,
+    },
+    store::{
+        Purpose, RecordId, StoreError, Stored,
+        index::{Entry, Op},
+    },
+    tasks::decide::{hurried, is_failing},
+};
+
+/// It also clears away the entries of those that have recovered.
+pub(crate) fn all(records: &Records) -> Described<'_> {
+    read_each(records.index().entries(Entry::first_of(FAILING)), move |(entry, _)| async move {
+        let id = RecordId::from_hash(&records.prefix, entry.hash);
+        let is_still = |it: &Stored| {
+            is_failing(&it.record) && entry_of_failing(&id, &it.record) == Some(entry)
+        };
+        let Some(task) = readable(&id, records.get(&id).await)?.filter(is_still) else {
+            let _ = records.index().ask(Op::Remove(entry), Purpose::Other).await;
+            return Ok(None);
+        };
+        Ok(Unfinished::of(&id, &task))
+    })
+}
+
+/// Returns false if the task waits for no next try.
+async fn hurry(records: &Records, id: &RecordId) -> Result<bool, StoreError> {
+    let Some(found) = records.get(id).await? else { return Ok(false) };
+    let Some(new) = hurried(&found) else { return Ok(false) };
+    let keep = new.retention;
+    let is_hurried = records.swap(id, &found.record, &new, keep).await?;
+    if is_hurried {
+        records.index().file(id, &Stored::new(new, keep)).await?;
+    }
+    Ok(is_hurried)
+}
+
+impl Admin {
+    /// Gives the key of its event, or `None` if nothing was changed.
+    pub async fn retry_now(&self, lookup: &Lookup) -> Result<Option<Uuid>, Refusal> {
+        self.records.check_open().await?;
+        let (id, key) = (lookup.id(&self.records.prefix)?, Uuid::new_v4());
+        let Some(task) = self.records.get(&id).await?.as_ref().and_then(hurried) else {
+            return Ok(None);
+        };
+        let operation = task.origin.map(|origin| origin.operation.into());
+        let event =
+            Event { record: Some(id.name()), operation, ..self.actor.event(EventKind::Retry) };
+        let intent = Intent::write(self, key, event, &[id.hash()]).await?;
+        if !hurry(&self.records, &id).await? {
+            intent.withdraw().await?;
+            return Ok(None);
+        }
+        self.log(&id, EventKind::Retry, "brought a task's next try forward");
+        intent.end(true, 0).await;
+        Ok(Some(key))
+    }
+
+    /// The same for each failing task, or each of one name, as one event. Gives how many it changed.
+    pub async fn retry_all_now(&self, name: Option<&str>) -> Result<u64, Refusal> {
+        let records = &*self.records;
+        self.records.check_open().await?;
+        let event = Event { operation: name.map(Into::into), ..self.actor.event(EventKind::Retry) };
+        let intent = Intent::write(self, Uuid::new_v4(), event, &[]).await?;
+        let tasks =
+            all(records).try_filter(|task| ready(name.is_none() || task.operation() == name));
+        let hurried = tasks.map_ok(|task| async move { hurry(records, &task.id).await });
+        let add = |count, is_hurried| ready(Ok(count + u64::from(is_hurried)));
+        let count = hurried.try_buffer_unordered(READS_AT_ONCE).try_fold(0, add).await?;
+        tracing::info!(
+            staff = self.actor.who.as_str(),
+            action = "retry",
+            count,
+            "brought tasks forward"
+        );
+        intent.end(true, 0).await;
+        Ok(count)
+    }
+}
