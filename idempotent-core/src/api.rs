@@ -13,6 +13,7 @@ use crate::{
         Admin,
         decide::Settlement,
         erasure::{self, Erasure},
+        failing,
         history::{self, Actor, Event},
         listings,
         moving::Unlisted,
@@ -416,7 +417,7 @@ impl Engine {
     /// # Errors
     /// If the lookup is invalid, or the store fails.
     pub async fn retry_now(&self, lookup: &Lookup) -> Result<bool, Refusal> {
-        Ok(self.admin.retry_now(lookup).await?.is_some())
+        Ok(failing::retry_now(&self.admin, lookup).await?.is_some())
     }
 
     /// Deletes a key's record, and its business key's, so that the next request runs. It also

@@ -50,11 +50,14 @@ impl<P: SqlPool> SqlPool for Stopping<P> {
 }
 
 #[idempotent(lease_seconds = 1)]
-async fn order<P: SqlPool>(
+async fn order<P>(
     request: HttpRequest,
     attempt: Attempt,
     database: web::Data<Database<Stopping<P>>>,
-) -> Result<String> {
+) -> Result<String>
+where
+    P: SqlPool,
+{
     let stop = request.headers().get("attempt-stop").map_or("", |it| it.to_str().unwrap());
     let work = async |open: &mut P::Transaction| {
         let run = insert::<P>(open, attempt.key().unwrap()).await;

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, future::ready};
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
-use futures::TryStreamExt;
-use idempotent_core::{KeyState, Unfinished};
+use futures::{StreamExt, TryStreamExt};
+use idempotent_core::{KeyState, Refusal, Unfinished};
 
 use super::{
     bulk::MOST_KEYS,
@@ -14,10 +14,12 @@ use super::{
     form::{Action, Form},
     page::{Query, View, Visit, html},
     row::{Row, position_of},
-    tasks,
 };
 
 const ROWS_A_PAGE: usize = 25;
+
+/// A page reads this many tasks of each of the index's lists, so that a million do not stop it.
+pub(super) const MOST_READ: usize = 2000;
 
 /// Stands for the records that do not say.
 const NO_OPERATION: &str = "(not recorded)";
@@ -55,6 +57,10 @@ impl Backlog {
         backlog.entries.sort_by_cached_key(position_of);
         Ok(backlog)
     }
+}
+
+pub(super) async fn failing(visit: &Visit<'_>) -> Result<Vec<Unfinished>, Refusal> {
+    visit.desk().failing().take(MOST_READ).try_collect().await
 }
 
 #[derive(Template)]
@@ -99,7 +105,7 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
     let shown = backlog.entries.drain(..).skip((page - 1) * rows_a_page).take(rows_a_page);
     let rows = shown.map(|entry| Row::of(entry, query)).collect();
     let tasks_due = if_kept(visit.desk().tasks_due().await)?;
-    let failing = if_kept(tasks::failing(visit).await)?;
+    let failing = if_kept(failing(visit).await)?;
     let failing = (failing.len(), failing.iter().map(Unfinished::attempt).max().unwrap_or(0));
     let form = Form::new(visit, Action::Review, &Query { ticked: false, ..query.clone() }).await;
     Ok(html(

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
-use futures::{StreamExt, TryStreamExt};
-use idempotent_core::{Outcome, Refusal, Unfinished, adapter::Desk};
+use idempotent_core::{Outcome, adapter::Desk};
 use serde::{Deserialize, Serialize};
 
 use super::{
     failure::Failure,
     form::{Action, Form},
-    list::Backlog,
+    list::{Backlog, MOST_READ, failing},
     once::{self, Report},
     page::{Query, View, Visit, html},
     row::{Row, State, position_of, wait_of},
@@ -19,9 +18,6 @@ use super::{
 };
 
 const ROWS_A_PAGE: usize = 50;
-
-/// A page reads this many tasks of each of the index's lists, so that a million do not stop it.
-pub(super) const MOST_READ: usize = 2000;
 
 /// The tasks of one name and state that wait for the same thing.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -61,10 +57,6 @@ struct Tasks<'a> {
     form: Form,
     rows: Vec<Row>,
     more: Option<String>,
-}
-
-pub(super) async fn failing(visit: &Visit<'_>) -> Result<Vec<Unfinished>, Refusal> {
-    visit.desk().failing().take(MOST_READ).try_collect().await
 }
 
 /// Those that need a person come first, then those that fail, and within each the oldest.

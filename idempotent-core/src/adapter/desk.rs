@@ -133,12 +133,12 @@ impl<'a> Desk<'a> {
 
     /// As `Engine::retry_now`. Gives the key of the event.
     pub async fn retry_now(self, lookup: &Lookup) -> Result<Option<String>, Refusal> {
-        Ok(self.admin.retry_now(lookup).await?.map(|key| key.to_string()))
+        Ok(failing::retry_now(self.admin, lookup).await?.map(|key| key.to_string()))
     }
 
     /// The same for each failing task, or each of one name. Gives how many that were.
     pub async fn retry_all_now(self, name: Option<&str>) -> Result<u64, Refusal> {
-        self.admin.retry_all_now(name).await
+        failing::retry_all_now(self.admin, name).await
     }
 
     /// Resolves, releases or stops, and gives the key of the event. A second click gives the first's.

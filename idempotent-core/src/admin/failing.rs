@@ -52,45 +52,41 @@ async fn hurry(records: &Records, id: &RecordId) -> Result<bool, StoreError> {
     Ok(is_hurried)
 }
 
-impl Admin {
-    /// Gives the key of its event, or `None` if nothing was changed.
-    pub async fn retry_now(&self, lookup: &Lookup) -> Result<Option<Uuid>, Refusal> {
-        self.records.check_open().await?;
-        let (id, key) = (lookup.id(&self.records.prefix)?, Uuid::new_v4());
-        let Some(task) = self.records.get(&id).await?.as_ref().and_then(hurried) else {
-            return Ok(None);
-        };
-        let operation = task.origin.map(|origin| origin.operation.into());
-        let event =
-            Event { record: Some(id.name()), operation, ..self.actor.event(EventKind::Retry) };
-        let intent = Intent::write(self, key, event, &[id.hash()]).await?;
-        if !hurry(&self.records, &id).await? {
-            intent.withdraw().await?;
-            return Ok(None);
-        }
-        self.log(&id, EventKind::Retry, "brought a task's next try forward");
-        intent.end(true, 0).await;
-        Ok(Some(key))
+/// Gives the key of its event, or `None` if nothing was changed.
+pub(crate) async fn retry_now(admin: &Admin, lookup: &Lookup) -> Result<Option<Uuid>, Refusal> {
+    admin.records.check_open().await?;
+    let (id, key) = (lookup.id(&admin.records.prefix)?, Uuid::new_v4());
+    let Some(task) = admin.records.get(&id).await?.as_ref().and_then(hurried) else {
+        return Ok(None);
+    };
+    let operation = task.origin.map(|origin| origin.operation.into());
+    let event = Event { record: Some(id.name()), operation, ..admin.actor.event(EventKind::Retry) };
+    let intent = Intent::write(admin, key, event, &[id.hash()]).await?;
+    if !hurry(&admin.records, &id).await? {
+        intent.withdraw().await?;
+        return Ok(None);
     }
+    admin.log(&id, EventKind::Retry, "brought a task's next try forward");
+    intent.end(true, 0).await;
+    Ok(Some(key))
+}
 
-    /// The same for each failing task, or each of one name, as one event. Gives how many it changed.
-    pub async fn retry_all_now(&self, name: Option<&str>) -> Result<u64, Refusal> {
-        let records = &*self.records;
-        self.records.check_open().await?;
-        let event = Event { operation: name.map(Into::into), ..self.actor.event(EventKind::Retry) };
-        let intent = Intent::write(self, Uuid::new_v4(), event, &[]).await?;
-        let tasks =
-            all(records).try_filter(|task| ready(name.is_none() || task.operation() == name));
-        let hurried = tasks.map_ok(|task| async move { hurry(records, &task.id).await });
-        let add = |count, is_hurried| ready(Ok(count + u64::from(is_hurried)));
-        let count = hurried.try_buffer_unordered(READS_AT_ONCE).try_fold(0, add).await?;
-        tracing::info!(
-            staff = self.actor.who.as_str(),
-            action = "retry",
-            count,
-            "brought tasks forward"
-        );
-        intent.end(true, 0).await;
-        Ok(count)
-    }
+/// The same for each failing task, or each of one name, as one event. Gives how many it changed.
+pub(crate) async fn retry_all_now(admin: &Admin, name: Option<&str>) -> Result<u64, Refusal> {
+    let records = &*admin.records;
+    admin.records.check_open().await?;
+    let event = Event { operation: name.map(Into::into), ..admin.actor.event(EventKind::Retry) };
+    let intent = Intent::write(admin, Uuid::new_v4(), event, &[]).await?;
+    let tasks = all(records).try_filter(|task| ready(name.is_none() || task.operation() == name));
+    let hurried = tasks.map_ok(|task| async move { hurry(records, &task.id).await });
+    let add = |count, is_hurried| ready(Ok(count + u64::from(is_hurried)));
+    let count = hurried.try_buffer_unordered(READS_AT_ONCE).try_fold(0, add).await?;
+    tracing::info!(
+        staff = admin.actor.who.as_str(),
+        action = "retry",
+        count,
+        "brought tasks forward"
+    );
+    intent.end(true, 0).await;
+    Ok(count)
 }

@@ -1,7 +1,13 @@
 //! The handle that running work has on its lease.
 
-use std::{fmt, sync::Arc};
+use std::{
+    any::type_name,
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
+use bytes::Bytes;
 use compact_str::CompactString;
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::Instrument;
@@ -12,9 +18,13 @@ use super::{
     in_database,
     lease::{Lease, LeaseState, Phase},
     steps::{self, Role, Stage},
+    waits,
 };
 use crate::{
-    Database, Disposition, Refusal, RefusalCode, SqlPool, record::results, telemetry::if_wanted,
+    Database, Disposition, Refusal, RefusalCode, SqlPool,
+    policy::MAX_TIME,
+    record::{Wait, results},
+    telemetry::if_wanted,
 };
 
 /// One run of the work for a key. Clones refer to the same attempt.
@@ -28,12 +38,12 @@ tokio::task_local! {
     static IN_A_STEP: CompactString;
 }
 
-pub(super) fn current_step() -> Option<CompactString> {
+fn current_step() -> Option<CompactString> {
     IN_A_STEP.try_with(Clone::clone).ok()
 }
 
 /// A step under way. However it is left, its attempt learns of it.
-pub(super) struct Visit<'a> {
+struct Visit<'a> {
     lease: &'a Lease,
     name: &'a str,
     stage: Stage,
@@ -173,6 +183,74 @@ impl Attempt {
         self.step(name, Box::pin(in_database::once(&self.lease, database, name, work))).await
     }
 
+    /// Lets a task go on after `time`, on any server. Meanwhile it is only in the store.
+    ///
+    /// The time is saved under `name`, which counts as a step's, so a crash neither restarts nor
+    /// shortens it. Steps that are in flight beside it end first. The task then starts again from
+    /// its top, and skips its saved steps and this wait. A time over 3650 days counts as that.
+    ///
+    /// # Errors
+    /// `not-configured` in a handler or a job, or after the transaction has begun. Otherwise as
+    /// [`step`](Self::step). Inside a step, or beside another wait, it does not return: the task is held.
+    pub async fn sleep(&self, name: &str, time: Duration) -> Result<(), Refusal> {
+        self.wait_for(Wait::Sleep(name.to_owned()), time).await.map(drop)
+    }
+
+    /// As [`sleep`](Self::sleep), until a time by the clock of the server that first gets here.
+    ///
+    /// # Errors
+    /// As `sleep`.
+    pub async fn sleep_until(&self, name: &str, time: SystemTime) -> Result<(), Refusal> {
+        self.sleep(name, time.duration_since(SystemTime::now()).unwrap_or_default()).await
+    }
+
+    /// As [`sleep`](Self::sleep), until a value is [sent](crate::Task::send) to this task under
+    /// `name`. `None` if there is none after `limit`. Every later attempt gets the same answer.
+    ///
+    /// # Errors
+    /// As `sleep`. `record-unreadable` if the value is not a `T`.
+    pub async fn signal<T>(&self, name: &str, limit: Duration) -> Result<Option<T>, Refusal>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let answer = self.wait_for(Wait::Signal(name.to_owned()), limit).await?;
+        let values = results::read::<Vec<T>>(&answer).map_err(|_| {
+            let cause = anyhow::anyhow!("the signal `{name}` is not a `{}`", type_name::<T>());
+            Refusal::caused(RefusalCode::RecordUnreadable, cause)
+        });
+        Ok(values.map_err(|refusal| self.lease.interrupt(refusal))?.pop())
+    }
+
+    /// Says that the `Err` that follows means "nothing happened; try again after `time`", as a 429 does.
+    ///
+    /// It costs a task no attempt, and one with `OnUnknown::Hold` goes on. The task waits at least a second,
+    /// and longer where many were turned away with it. It is held once its
+    /// [`retry_for`](crate::TaskBuilder::retry_for) is over. Call it inside the step that was turned
+    /// away, or right after it. If another step has failed too, the `Err` counts as any other.
+    ///
+    /// In a handler or a job it does nothing but log the fix.
+    pub fn retry_after(&self, time: Duration) {
+        if !self.lease.is_task() {
+            return tracing::error!(
+                "`retry_after` is for tasks: answer 429 with `Retry-After` in a handler, and call \
+                 `overrule(Disposition::Free)` in a job"
+            );
+        }
+        self.lease.live.lock().steps.excuse(current_step(), time.min(MAX_TIME));
+    }
+
+    /// Gives the result that was saved for this wait, or ends the attempt.
+    async fn wait_for(&self, wait: Wait, time: Duration) -> Result<Bytes, Refusal> {
+        let waited = async {
+            waits::check(&self.lease, current_step().is_some()).await?;
+            if let (_, Some(saved)) = self.enter(wait.name(), Role::Branch)? {
+                return Ok(saved);
+            }
+            Err(waits::leave_for(&self.lease, wait, time).await.into())
+        };
+        waited.await.map_err(|refusal| self.lease.interrupt(refusal))
+    }
+
     async fn step_as<T, E>(
         &self,
         role: Role,
@@ -221,11 +299,11 @@ impl Attempt {
         *number = number.saturating_sub(1).max(1);
     }
 
-    pub(super) fn enter<'a>(
+    fn enter<'a>(
         &'a self,
         name: &'a str,
         role: Role,
-    ) -> Result<(Visit<'a>, Option<bytes::Bytes>), Refusal> {
+    ) -> Result<(Visit<'a>, Option<Bytes>), Refusal> {
         let live = &mut *self.lease.live.lock();
         if live.phase != Phase::Running {
             return Err(Refusal::new(RefusalCode::InProgress));

@@ -15,9 +15,10 @@ use super::{
     current,
     decide::{self, Ending, Fate, Start, Verdict, task::Cause},
     guard::LeaseGuard,
-    lease::{ClaimedRecords, Stop},
+    lease::ClaimedRecords,
     transaction,
     waiting::{Until, Waited},
+    waits::{self, Stop},
     watch::Cut,
 };
 use crate::{
@@ -322,7 +323,7 @@ impl<'a, W: Work> Driver<'a, W> {
         let worked = {
             let work = pin!(current::within(attempt.lease.clone(), self.attempt(&attempt, start)));
             if may_be_cut {
-                match select(work, Box::pin(attempt.lease.stop())).await {
+                match select(work, Box::pin(waits::until_stopped(&attempt.lease))).await {
                     Either::Left((worked, _)) => Ok(worked),
                     Either::Right((stop, _)) => Err(stop),
                 }

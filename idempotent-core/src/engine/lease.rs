@@ -2,12 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
-use futures::future::{Either, select};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
@@ -104,12 +102,6 @@ pub(crate) enum Phase {
     Saving,
     /// That write has landed, or the lease is lost.
     Over,
-}
-
-/// Why work is dropped before its end.
-pub(crate) enum Stop {
-    Cut(Cut),
-    Paused,
 }
 
 impl Lease {
@@ -241,15 +233,11 @@ impl Lease {
         refusal
     }
 
-    /// Returns once the work must be dropped.
-    pub async fn stop(&self) -> Stop {
+    /// Returns once the work must be cancelled.
+    pub async fn cut(&self) -> Cut {
         let drain = (self.is_task() && !self.policy.holds()).then_some(&self.keeper.gave_up);
         let after_loss = self.is_task().then_some(self.policy.overdue_after);
-        let cut = pin!(self.watch.cut(self.policy.max_run, after_loss, drain));
-        match select(cut, self.until_paused()).await {
-            Either::Left((cut, _)) => Stop::Cut(cut),
-            Either::Right((stop, _)) => stop,
-        }
+        self.watch.cut(self.policy.max_run, after_loss, drain).await
     }
 
     /// A deploy is no fault of the task's, so its attempts begin again, and it is due at once.
@@ -417,7 +405,7 @@ impl Lease {
     pub async fn save(&self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
         let purpose = self.last_purpose();
         while let Some(write) = writes.first_mut() {
-            self.shorten_wait(write);
+            self.live.lock().pause.shorten(write);
             match write.save(&self.records, purpose).await? {
                 Saved::Alone => self.refile(&writes.remove(0)),
                 Saved::AndFiled => _ = writes.remove(0),

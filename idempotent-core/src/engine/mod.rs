@@ -15,12 +15,13 @@ mod in_database;
 pub(crate) mod job;
 pub(crate) mod keeper;
 pub(crate) mod lease;
-pub(crate) mod pause;
+mod pause;
 mod renewals;
 mod slot;
 pub(crate) mod steps;
 pub(crate) mod transaction;
 pub(crate) mod waiting;
+pub(crate) mod waits;
 pub(crate) mod watch;
 
 use std::sync::Arc;

@@ -112,6 +112,25 @@ impl<'a> Index<'a> {
         Ok(())
     }
 
+    /// As [`refile`](Self::refile), for a task that another server may be running. If that attempt ends
+    /// meanwhile, its own entry would be put off for a whole lease. So it is then left due, for whoever
+    /// takes it to mend.
+    pub async fn refile_task(
+        self,
+        old: Entry,
+        id: &RecordId,
+        found: Option<&Stored>,
+    ) -> Result<(), StoreError> {
+        self.refile(old, id, found).await?;
+        if found.is_some_and(|it| it.record.is_running())
+            && let Some(now) = self.records.get(id).await?.filter(|now| !now.record.is_running())
+            && let Some(entry) = entry_for(id, &now.record).filter(|_| now.record.task.is_some())
+        {
+            self.put(entry, 0, Purpose::Other).await?;
+        }
+        Ok(())
+    }
+
     /// A list's entries in order, from one on.
     pub fn entries(
         self,

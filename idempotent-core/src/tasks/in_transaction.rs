@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::Instrument;
 
-use super::{builder::TaskBuilder, family::Parents, submit::Submission, task::Task};
+use super::{builder::TaskBuilder, family::Parents, links, submit::Submission, task::Task};
 use crate::{Refusal, engine::transaction::Transaction, records::transactions, store::Stored};
 
 /// How many repeats have their entries mended at once.
@@ -71,7 +71,7 @@ where
         let new = Vec::from_iter(tasks.iter().map(|it| (&it.identity.key.id, &*it.untried.record)));
         let submitted = transactions::submit(records, open, &new);
         let repeats = submitted.instrument(self.span_for(&first.identity.key.id)).await?;
-        tasks.iter().for_each(|task| self.kind.link(task));
+        tasks.iter().for_each(|task| links::add(&self.kind, task));
         let mend = |(place, found): (usize, Stored)| async move {
             tasks[place].check_repeat_of(&found.record)?;
             // A task that this transaction added has its entry, which it also has locked. One that

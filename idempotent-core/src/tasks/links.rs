@@ -21,16 +21,13 @@ use crate::{
 /// A request that submits more has them listed only so far.
 pub(super) const MOST_PER_REQUEST: usize = 16;
 
-impl Kind {
-    /// It is written in the background. If that fails, only a search misses the task.
-    pub(super) fn link(&self, task: &Submission) {
-        let (Some(record), task) = (task.deriver, task.identity.key.id.hash()) else { return };
-        let (records, keeper, ttl) =
-            (self.core.records.clone(), &self.core.keeper, self.policy.ttl);
-        let entry = About::Link { record, task }.entry();
-        let put = async move { _ = records.index().put(entry, due_in(ttl), Purpose::Other).await };
-        keeper.runtime.spawn(keeper.errands.track_future(put));
-    }
+/// It is written in the background. If that fails, only a search misses the task.
+pub(super) fn add(kind: &Kind, task: &Submission) {
+    let (Some(record), task) = (task.deriver, task.identity.key.id.hash()) else { return };
+    let (records, keeper, ttl) = (kind.core.records.clone(), &kind.core.keeper, kind.policy.ttl);
+    let entry = About::Link { record, task }.entry();
+    let put = async move { _ = records.index().put(entry, due_in(ttl), Purpose::Other).await };
+    keeper.runtime.spawn(keeper.errands.track_future(put));
 }
 
 /// The names of the tasks that the work with this record has submitted. Some may be gone.

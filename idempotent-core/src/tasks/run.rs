@@ -22,6 +22,7 @@ use super::{
     decide::{self, Due, Reading, SUSPECTS_AT_ONCE},
     kind::{Failure, Kind},
     place::Place,
+    wake,
 };
 use crate::{
     Disposition,
@@ -34,7 +35,7 @@ use crate::{
         },
         driver::{Driver, Finding, Started, Work, claim_task},
         guard::LeaseGuard,
-        transaction,
+        transaction, waits,
     },
     record::{Fit, Record, Response, TaskState, holders_id, new_token},
     records::entries::{About, Lists, entry_for, entry_of_failing},
@@ -119,29 +120,10 @@ impl Kind {
         self.core.records.index().put(entry, due_in(time), Purpose::Other).await
     }
 
-    /// An attempt may end meanwhile, and its own entry would then be put off for a whole lease. So
-    /// that case is left due, for whoever takes it to mend.
-    pub(super) async fn refile(
-        &self,
-        entry: Entry,
-        id: &RecordId,
-        found: Option<&Stored>,
-    ) -> Result<(), StoreError> {
-        let records = &self.core.records;
-        records.index().refile(entry, id, found).await?;
-        if found.is_some_and(|it| it.record.is_running())
-            && let Some(now) = records.get(id).await?.filter(|now| !now.record.is_running())
-            && let Some(entry) = entry_for(id, &now.record).filter(|_| now.record.task.is_some())
-        {
-            self.put_off(entry, Duration::ZERO).await?;
-        }
-        Ok(())
-    }
-
     async fn see_to(self: &Arc<Self>, entry: Entry, place: Arc<Place>) -> Result<(), StoreError> {
         let records = &self.core.records;
         let entry = match entry.list == Lists::of(self.list).signals {
-            true => self.wake_for_signal(entry).await?,
+            true => wake::for_signal(records, entry).await?,
             false => Some(entry),
         };
         let Some(entry) = entry else { return Ok(()) };
@@ -152,10 +134,10 @@ impl Kind {
         }
         let suspects_at_once = match decide::on_due(stored, &self.policy) {
             Due::Leave => {
-                return self.refile(entry, &identity.key.id, Some(stored)).await;
+                return records.index().refile_task(entry, &identity.key.id, Some(stored)).await;
             }
             Due::Wake => {
-                self.wake_at_its_time(&identity.key.id, &stored.record).await?;
+                wake::at_its_time(records, &identity.key.id, &stored.record).await?;
                 return Box::pin(self.see_to(entry, place)).await;
             }
             Due::Hold(cause) => return self.hold(&taken, cause).await,
@@ -304,7 +286,11 @@ impl Kind {
                 Ok(Some(self.hand_to_thread(&identity, guard, admitted, Span::none())))
             }
             Started::Lost(found) => {
-                self.refile(entry, &identity.key.id, found.as_ref()).await?;
+                self.core
+                    .records
+                    .index()
+                    .refile_task(entry, &identity.key.id, found.as_ref())
+                    .await?;
                 Ok(None)
             }
         }
@@ -431,7 +417,7 @@ impl Work for Attempted<'_> {
         // The error may quote the input, so only the record has it.
         lease.note_error(&error);
         if let (Ending::Errored, Some((asked, nth)), Some((id, _))) =
-            (ending, lease.deferral(), lease.claimed().next())
+            (ending, waits::deferral(lease), lease.claimed().next())
         {
             defer(&mut lease.live.lock().draft, self.kind.crowd.wait(asked, nth, id.hash()));
             return Ending::Paused;

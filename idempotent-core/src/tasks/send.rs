@@ -1,16 +1,11 @@
 //! Sending a signal to a task, which may be waiting for it, running, or not yet submitted.
 
-use serde::{Serialize, de::DeserializeOwned};
-
-use super::task::{Task, json_of};
+use super::kind::Kind;
 use crate::{
     Refusal,
     engine::steps::MAX_NAME_BYTES,
-    records::{
-        lookup::key_of,
-        signals::{Mail, Mailbox, may_take},
-    },
-    request::{Request, fingerprint::Fingerprint},
+    records::signals::{Mail, Mailbox, may_take},
+    request::{Request, fingerprint::Fingerprint, key::Key, value::Caller},
     store::Stored,
 };
 
@@ -33,58 +28,39 @@ fn outcome(task: Option<&Stored>, name: &str) -> Option<Sent> {
     }
 }
 
-impl<I, O, R: From<Refusal>> Task<I, O, R> {
-    /// Gives `value` to the task for `key`, which gets it from [`signal`](crate::Attempt::signal) under
-    /// `name`. The first value under a name wins, and a repeat is harmless.
-    ///
-    /// One that comes before the `submit` is kept for the task's TTL. So is one for a task whose result
-    /// has expired, and one with the wrong key or [`caller`](Self::caller).
-    ///
-    /// # Errors
-    /// `request-too-large` for a value of over 256 KiB as JSON. Otherwise as [`submit`](Self::submit).
-    /// After `store-unavailable` the task may still get it: send it again.
-    pub async fn send<T>(&self, key: impl Serialize, name: &str, value: &T) -> Result<Sent, R>
-    where
-        T: Serialize + DeserializeOwned,
-    {
-        Ok(self.send_json(key, name, json_of(value, "A signal's value")?).await?)
+pub(super) async fn to(
+    kind: &Kind,
+    (caller, key): (Caller, Key),
+    name: &str,
+    json: Vec<u8>,
+) -> Result<Sent, Refusal> {
+    let records = &kind.core.records;
+    kind.policy.validate()?;
+    if name.len() > MAX_NAME_BYTES {
+        return Err(Refusal::not_configured("a signal's name may have at most 128 bytes"));
     }
-
-    async fn send_json(
-        &self,
-        key: impl Serialize,
-        name: &str,
-        json: Vec<u8>,
-    ) -> Result<Sent, Refusal> {
-        let (kind, records) = (&self.kind, &self.kind.core.records);
-        kind.policy.validate()?;
-        if name.len() > MAX_NAME_BYTES {
-            return Err(Refusal::not_configured("a signal's name may have at most 128 bytes"));
-        }
-        let fingerprint = Fingerprint::of_value(&name)?;
-        let request =
-            Request::new(kind.name.clone(), self.caller.clone()?, key_of(key)?, fingerprint);
-        let task = request.identify(&records.prefix).key;
-        kind.announce().await?;
-        if let Some(sent) = outcome(records.get(&task.id).await?.as_ref(), name) {
-            return Ok(sent);
-        }
-        let mailbox = Mailbox::of(records, &task.id, name)?;
-        let mail = mailbox.send(&task, json, kind.policy.ttl).await?;
-        records.check_open().await?;
-        // The wait may have ended, and its mailbox been emptied, since the first look.
-        let found = records.get(&task.id).await?;
-        if let Some(sent) = outcome(found.as_ref(), name) {
-            let _ = mailbox.empty().await;
-            return Ok(sent);
-        }
-        if let Mail::Closed = mail {
-            return Ok(Sent::TooLate);
-        }
-        if found.is_some() {
-            mailbox.ring().await?;
-            kind.signals.bell.notify_one();
-        }
-        Ok(Sent::Accepted)
+    let fingerprint = Fingerprint::of_value(&name)?;
+    let request = Request::new(kind.name.clone(), caller, key, fingerprint);
+    let task = request.identify(&records.prefix).key;
+    kind.announce().await?;
+    if let Some(sent) = outcome(records.get(&task.id).await?.as_ref(), name) {
+        return Ok(sent);
     }
+    let mailbox = Mailbox::of(records, &task.id, name)?;
+    let mail = mailbox.send(&task, json, kind.policy.ttl).await?;
+    records.check_open().await?;
+    // The wait may have ended, and its mailbox been emptied, since the first look.
+    let found = records.get(&task.id).await?;
+    if let Some(sent) = outcome(found.as_ref(), name) {
+        let _ = mailbox.empty().await;
+        return Ok(sent);
+    }
+    if let Mail::Closed = mail {
+        return Ok(Sent::TooLate);
+    }
+    if found.is_some() {
+        mailbox.ring().await?;
+        kind.signals.bell.notify_one();
+    }
+    Ok(Sent::Accepted)
 }

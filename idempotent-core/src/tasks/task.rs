@@ -9,7 +9,15 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::{decide, family::Parents, kind::Kind, submit::Submission, wait};
+use super::{
+    decide,
+    family::Parents,
+    kind::Kind,
+    links,
+    send::{self, Sent},
+    submit::Submission,
+    wait,
+};
 use crate::{
     Refusal, RefusalCode,
     engine::decide::Bid,
@@ -34,7 +42,7 @@ const SUBMITS_AT_ONCE: usize = 128;
 /// server that declares it.
 pub struct Task<I, O, R = Refusal> {
     pub(super) kind: Arc<Kind>,
-    pub(super) caller: Result<Caller, Refusal>,
+    caller: Result<Caller, Refusal>,
     note: Option<Note>,
     types: PhantomData<fn(I) -> (O, R)>,
 }
@@ -98,8 +106,26 @@ where
         task.untried.record.parent = parents.outlasting(&self.kind.policy);
         let span = self.span_for(&task.identity.key.id);
         self.kind.submit_patiently(&task).instrument(span).await?;
-        self.kind.link(&task);
+        links::add(&self.kind, &task);
         Ok(())
+    }
+
+    /// Gives `value` to the task for `key`, which gets it from [`signal`](crate::Attempt::signal) under
+    /// `name`. The first value under a name wins, and a repeat is harmless.
+    ///
+    /// One that comes before the `submit` is kept for the task's TTL. So is one for a task whose result
+    /// has expired, and one with the wrong key or [`caller`](Self::caller).
+    ///
+    /// # Errors
+    /// `request-too-large` for a value of over 256 KiB as JSON. Otherwise as [`submit`](Self::submit).
+    /// After `store-unavailable` the task may still get it: send it again.
+    pub async fn send<T>(&self, key: impl Serialize, name: &str, value: &T) -> Result<Sent, R>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let (task, json) =
+            ((self.caller.clone()?, key_of(key)?), json_of(value, "A signal's value")?);
+        Ok(send::to(&self.kind, task, name, json).await?)
     }
 
     /// The result for `key`, as soon as there is one. `None` if there is none after `limit`: the
@@ -185,7 +211,7 @@ impl<I, O, R> fmt::Debug for Task<I, O, R> {
 }
 
 /// An input or a signal's value, as it is stored. `what` starts the sentence that refuses it.
-pub(super) fn json_of<T>(value: &T, what: &str) -> Result<Vec<u8>, Refusal>
+fn json_of<T>(value: &T, what: &str) -> Result<Vec<u8>, Refusal>
 where
     T: Serialize + DeserializeOwned,
 {

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use super::{
-    decide::{self, Signalled},
-    kind::Kind,
-};
+use super::decide::{self, Signalled};
 use crate::{
     record::{Record, Wait, holders_id},
     records::{
+        Records,
         entries::entry_for,
         signals::{Mail, Mailbox, ticket_of},
     },
@@ -20,68 +18,69 @@ use crate::{
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
-impl Kind {
-    /// For a wait whose time has come. A signal that came first still wins.
-    pub(super) async fn wake_at_its_time(
-        &self,
-        id: &RecordId,
-        task: &Record,
-    ) -> Result<(), StoreError> {
-        let Some(Wait::Signal(name)) = task.wait() else {
-            return self.save_wait(id, task, Mail::Closed).await.map(drop);
-        };
-        let mailbox = Mailbox::of(&self.core.records, id, name)?;
-        if self.save_wait(id, task, mailbox.close().await?).await? {
-            let _ = mailbox.empty().await;
-        }
-        Ok(())
+/// For a wait whose time has come. A signal that came first still wins.
+pub(super) async fn at_its_time(
+    records: &Records,
+    id: &RecordId,
+    task: &Record,
+) -> Result<(), StoreError> {
+    let Some(Wait::Signal(name)) = task.wait() else {
+        return save_wait(records, id, task, Mail::Closed).await.map(drop);
+    };
+    let mailbox = Mailbox::of(records, id, name)?;
+    if save_wait(records, id, task, mailbox.close().await?).await? {
+        let _ = mailbox.empty().await;
     }
+    Ok(())
+}
 
-    /// Sees to the entry that tells of a signal. Gives the task's own entry if it may now run.
-    pub(super) async fn wake_for_signal(&self, bell: Entry) -> Result<Option<Entry>, StoreError> {
-        let (records, index) = (&self.core.records, self.core.records.index());
-        let name = RecordId::from_hash(&records.prefix, bell.hash);
-        let found = records.get(&name).await?;
-        if let Some(task) = &found {
-            match decide::on_signal(&task.record, |name| ticket_of(name) == bell.ticket) {
-                Signalled::Wake(signal) => {
-                    let id = holders_id(&name, &task.record).unwrap_or(name.clone());
-                    let mailbox = Mailbox::of(records, &id, signal)?;
-                    if let Some(mail) = mailbox.read().await? {
-                        if self.save_wait(&id, &task.record, mail).await? {
-                            let _ = mailbox.empty().await;
-                        }
-                        // The task's entry is still due at its limit. So this one stays, and
-                        // comes due again after a lease, in case this server dies.
-                        return Ok(entry_for(&id, &task.record));
+/// Sees to the entry that tells of a signal. Gives the task's own entry if it may now run.
+pub(super) async fn for_signal(
+    records: &Records,
+    bell: Entry,
+) -> Result<Option<Entry>, StoreError> {
+    let index = records.index();
+    let name = RecordId::from_hash(&records.prefix, bell.hash);
+    let found = records.get(&name).await?;
+    if let Some(task) = &found {
+        match decide::on_signal(&task.record, |name| ticket_of(name) == bell.ticket) {
+            Signalled::Wake(signal) => {
+                let id = holders_id(&name, &task.record).unwrap_or(name.clone());
+                let mailbox = Mailbox::of(records, &id, signal)?;
+                if let Some(mail) = mailbox.read().await? {
+                    if save_wait(records, &id, &task.record, mail).await? {
+                        let _ = mailbox.empty().await;
                     }
-                }
-                Signalled::LookAgain => {
-                    return index
-                        .put(bell, due_in(LOOK_AGAIN_AFTER), Purpose::Other)
-                        .await
-                        .map(|()| None);
-                }
-                Signalled::Nothing => {
-                    return self.refile(bell, &name, Some(task)).await.map(|()| None);
+                    // The task's entry is still due at its limit. So this one stays, and
+                    // comes due again after a lease, in case this server dies.
+                    return Ok(entry_for(&id, &task.record));
                 }
             }
+            Signalled::LookAgain => {
+                return index
+                    .put(bell, due_in(LOOK_AGAIN_AFTER), Purpose::Other)
+                    .await
+                    .map(|()| None);
+            }
+            Signalled::Nothing => {
+                return index.refile_task(bell, &name, Some(task)).await.map(|()| None);
+            }
         }
-        index.ask(Op::Remove(bell), Purpose::Other).await.map(|_| None)
     }
+    index.ask(Op::Remove(bell), Purpose::Other).await.map(|_| None)
+}
 
-    /// Returns false if another write came first.
-    async fn save_wait(
-        &self,
-        id: &RecordId,
-        task: &Record,
-        mail: Mail,
-    ) -> Result<bool, StoreError> {
-        let woken = match &mail {
-            Mail::Value(json) => decide::woken(task, Some(json)),
-            Mail::Closed => decide::woken(task, None),
-        };
-        let replace = Action::Replace(task.revision, &woken, woken.retention);
-        Ok(self.core.records.call(id, replace, Purpose::Finish, None).await?.changed)
-    }
+/// Returns false if another write came first.
+async fn save_wait(
+    records: &Records,
+    id: &RecordId,
+    task: &Record,
+    mail: Mail,
+) -> Result<bool, StoreError> {
+    let woken = match &mail {
+        Mail::Value(json) => decide::woken(task, Some(json)),
+        Mail::Closed => decide::woken(task, None),
+    };
+    let replace = Action::Replace(task.revision, &woken, woken.retention);
+    Ok(records.call(id, replace, Purpose::Finish, None).await?.changed)
 }

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures::future::{join, join_all};
+use futures::{
+    FutureExt,
+    future::{join, join_all},
+};
 use idempotent_core::{Attempt, Engine, Lookup, Sent, Task};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -39,7 +42,7 @@ async fn order(
     attempt: Attempt,
     key: u64,
 ) -> anyhow::Result<u64> {
-    attempt.step("authorise", async { anyhow::Ok(world.take_time().await) }).await?;
+    attempt.step("authorise", world.take_time().map(anyhow::Ok)).await?;
     let paid = attempt.signal::<u64>("paid", LIMIT).await?;
     let (first, answered_at) = *answers.lock().entry(key).or_insert((paid, Instant::now()));
     world.require(paid == first, "two attempts got other answers from one signal");

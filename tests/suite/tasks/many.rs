@@ -44,7 +44,8 @@ async fn a_batch_in_a_transaction_exists_if_and_only_if_that_commits() {
         let work = async |attempt: Attempt| {
             let tasks = (1..count).map(|it| (it, it)).chain([(0, last_input)]);
             task.submit_all_in(&mut attempt.transaction(), tasks).await?;
-            Ok(anyhow::ensure!(!fails, "it fails afterwards"))
+            anyhow::ensure!(!fails, "it fails afterwards");
+            Ok(())
         };
         matches!(
             engine.run(Job::new("campaign", job), work).await,

@@ -100,7 +100,10 @@ async fn the_day_counts_from_the_step_that_is_in_doubt() {
     // Each step takes about 18 hours of failures.
     let work = async move |attempt: Attempt, (): ()| {
         for (name, calls) in ["a", "b", "c"].into_iter().zip(&calls) {
-            let call = async { Ok(ensure!(calls() > 24, "down")) };
+            let call = async {
+                ensure!(calls() > 24, "down");
+                Ok(())
+            };
             attempt.step(name, call).await?;
         }
         attempt.sleep("night", 2 * DAY).await?;

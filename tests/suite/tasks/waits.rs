@@ -147,7 +147,8 @@ async fn steps_beside_a_wait_end_first_and_a_crash_neither_repeats_them_nor_rest
         };
         let (slept, sent) =
             join(attempt.sleep("night", DAY), attempt.step("mail", note("mail"))).await;
-        (slept?, sent?);
+        slept?;
+        sent?;
         attempt.step("charge", note("charge")).await?;
         attempt.step("ship", note("ship")).await?;
         anyhow::Ok(attempt.number())
