@@ -68,6 +68,9 @@ fn simulate(seed: u64, story: Story, removed: Removed) -> (Plan, History) {
 const RARE: [u64; 11] =
     [42448, 139737, 171507, 265679, 299909, 300973, 308981, 350367, 366481, 504761, 574450];
 
+/// Seeds in which a person resolves a task before its first attempt, which few do.
+const RESOLVED_UNTRIED: [u64; 2] = [1, 4];
+
 const DEFAULT_SEEDS: u64 = 208;
 /// One seed in this many plays a second story.
 const STORY_EVERY: u64 = 2;
@@ -117,6 +120,7 @@ fn the_guarantees_hold_for_every_seed() {
     });
     if first == 0 && only.is_none() {
         RARE.into_iter().for_each(|seed| check(seed, Story::Storm));
+        RESOLVED_UNTRIED.into_iter().for_each(|seed| check(seed, Story::People));
     }
     let (totals, failures) = (totals.into_inner(), failures.into_inner());
     println!("{count} seeds: {totals:?}");

@@ -42,7 +42,7 @@ use crate::{
     request::{Identity, Target, name::Hash},
     store::{
         Action, Purpose, RecordId, StoreError, Stored,
-        index::{Entry, due_in},
+        index::{Entry, Op, due_in},
     },
     telemetry::Trace,
 };
@@ -347,11 +347,12 @@ impl Claimed {
             let (attempt, error) = (claim.counted_attempt(), work.error.take().unwrap_or_default());
             trace.span.in_scope(|| kind.hooks.tell_of_failure(id, attempt, &error, is_held));
         }
-        if work.has_erred
-            && !is_held
-            && let Some(failing) = entry_of_failing(id, claim)
+        let is_failing = work.has_erred && !is_held;
+        if let Some(entry) =
+            entry_of_failing(id, claim).filter(|_| is_failing || decide::is_failing(claim))
         {
-            let _ = kind.core.records.index().put(failing, 0, Purpose::Other).await;
+            let change = if is_failing { Op::Put(entry, 0) } else { Op::Remove(entry) };
+            let _ = kind.core.records.index().ask(change, Purpose::Other).await;
         }
         drop((running, admitted));
     }

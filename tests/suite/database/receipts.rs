@@ -53,8 +53,9 @@ async fn after_a_flush_only_the_same_request_gets_the_receipt() {
             .send()
             .await
     };
-    let first = send(&serving(&database, Idempotency::memory()), "ada", "1").await.is("200");
-    let flushed = serving(&database, Idempotency::memory());
+    // A server that stops may take the one connection with it, and so the whole database.
+    let [before, flushed] = [(); 2].map(|()| serving(&database, Idempotency::memory()));
+    let first = send(&before, "ada", "1").await.is("200");
     send(&flushed, "eve", "1").await.is("422 caller-mismatch");
     send(&flushed, "ada", "2").await.is("422 request-mismatch");
     assert_eq!(send(&flushed, "ada", "1").await.is("200").text(), first.text());

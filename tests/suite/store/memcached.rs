@@ -83,7 +83,7 @@ async fn a_ttl_on_either_side_of_30_days_is_right() {
 async fn a_lease_never_ends_early() {
     const LEASE: Duration = Duration::from_secs(1);
     let server = Memcached::start().await;
-    let engine = &Engine::new(store(&server));
+    let engine = &Engine::new(store(&server)).store_timeout(Duration::from_secs(30));
     let outlive = async |tenth: u64| {
         pause(tenth * 100).await;
         let (proxy, owner) = behind_a_proxy(&server).await;
