@@ -12,10 +12,9 @@ pub use self::contract::check_store;
 use crate::{
     MemoryStore,
     records::entries::entry_for,
-    request::name::Hash,
     store::{
         Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
-        StoreError, Stored, Wanted, async_trait, index::Op,
+        StoreError, Stored, Wanted, async_trait, index::{Entry, Op},
     },
 };
 
@@ -51,8 +50,8 @@ struct Faults {
     attempts: usize,
     /// The key's record of an attempt whose business record was just abandoned.
     follower: bool,
-    /// The record and the ticket of each abandoned attempt, whose entry a dead process would leave.
-    abandoned: Vec<(Hash, u64)>,
+    /// The entry of each abandoned attempt, which a dead process would leave.
+    abandoned: Vec<Entry>,
     /// The names of the steps after which an attempt is to die, each once.
     last_steps: Vec<String>,
 }
@@ -124,7 +123,7 @@ impl TestStore {
     fn as_a_dead_process_would(&self, op: &Op) -> Op {
         let (Op::Put(entry, _) | Op::Remove(entry)) = op else { return op.clone() };
         let abandoned = &mut self.faults.lock().abandoned;
-        match abandoned.iter().position(|it| *it == (entry.hash, entry.ticket)) {
+        match abandoned.iter().position(|it| it == entry) {
             Some(at) => {
                 abandoned.swap_remove(at);
                 Op::Put(*entry, 0)
@@ -146,8 +145,7 @@ impl TestStore {
                 };
                 (faults.attempts, faults.follower) = (left, id.key().is_none());
             }
-            let ticket = claim.record.task.as_ref().map_or(expected.token, |task| task.ticket);
-            faults.abandoned.push((id.hash(), ticket));
+            faults.abandoned.extend(entry_for(id, &claim.record));
         }
         self.memory.replace(id, expected, &claim.record, claim.record.retention).await
     }
