@@ -1,5 +1,6 @@
 //! A walk through the store that enters what has no entry: what the previous release wrote, and
-//! what a crash or a failover left between a record and its entry.
+//! what a crash or a failover left between a record and its entry. It reads every unfinished
+//! record, so it is made again only if some server has had work since.
 
 use std::{
     collections::BTreeSet,
@@ -23,7 +24,7 @@ use crate::{
     record::{Wait, holders_id, new_token},
     records::{
         Records,
-        entries::{About, HOLDS, SWEEP, entry_for, entry_of_failing, list_of},
+        entries::{About, HOLDS, SWEEP, TIMES, entry_for, entry_of_failing, list_of},
         own,
         signals::Mailbox,
     },
@@ -86,12 +87,21 @@ pub(crate) async fn at_least_once(
         let turn = Share { list: SWEEP, most: 1, put_off_by: due_in(ASK_AFTER[1]) };
         let taken = records.index().ask(Op::Take(vec![turn]), Purpose::Other).await;
         if taken.is_ok_and(|it| !it.entries.is_empty())
+            && !is_quiet(&records).await
             && let Err(error) = sweep(&records).await
         {
             tracing::warn!(error = error.to_string(), "could not sweep the store");
         }
     });
     Ok(())
+}
+
+/// Whether it is known that no server has had work since the last sweep began.
+async fn is_quiet(records: &Records) -> bool {
+    let times = records.index().ask(Op::Read(Entry::first_of(TIMES)), Purpose::Other).await;
+    let times = times.map(|it| it.entries).unwrap_or_default();
+    let time_of = |about: About| Some(times.iter().find(|it| it.0 == about.entry())?.1);
+    time_of(About::Work).zip(time_of(About::SweepBegan)).is_some_and(|(work, sweep)| work < sweep)
 }
 
 /// For those who write to the index, so that sweeps happen where nobody reads it.
@@ -156,6 +166,8 @@ async fn sweep(records: &Records) -> Result<(), StoreError> {
     let tidy = |(entry, _)| async move { look_at(records, entry).await.map(drop) };
     holds.try_for_each_concurrent(READS_AT_ONCE, tidy).await?;
     overdue_tasks(records).chain(failing::all(records)).try_for_each(|_| ready(Ok(()))).await?;
+    let began = -due_in(start.elapsed());
+    records.index().put(About::SweepBegan.entry(), began, Purpose::Other).await?;
     let pause = (start.elapsed() * PAUSE_RATIO).clamp(PAUSES[0], PAUSES[1]);
     records.index().put(MARK, due_in(pause), Purpose::Other).await
 }

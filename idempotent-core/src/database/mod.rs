@@ -89,7 +89,7 @@ impl<P: SqlPool> Database<P> {
             runtime.spawn(async move {
                 sleep(FIRST_PURGE_AFTER).await;
                 // A service may make a `Database` for each request. Those take turns.
-                if Arc::strong_count(&kept) == 1 && records.pace.takes_purge(PURGE_EVERY) {
+                if Arc::strong_count(&kept) == 1 && records.pace.purges.takes_turn(PURGE_EVERY) {
                     kept.purge().await;
                 }
                 drop((kept, records));

@@ -246,7 +246,7 @@ impl Attempt {
             if let (_, Some(saved)) = self.enter(wait.name(), Role::Branch)? {
                 return Ok(saved);
             }
-            Err(waits::leave_for(&self.lease, wait, time).await.into())
+            Err(waits::leave_for(&self.lease, wait, time).await)
         };
         waited.await.map_err(|refusal| self.lease.interrupt(refusal))
     }

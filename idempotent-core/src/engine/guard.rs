@@ -50,6 +50,7 @@ impl LeaseGuard {
     /// Enters its records in the index, before any work begins.
     pub async fn enter(&self, core: &Core) -> Result<(), StoreError> {
         let lease = &self.lease;
+        core.note_work();
         (core.tend_index)(core);
         if lease.is_filed() {
             return Ok(());

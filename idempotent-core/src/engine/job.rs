@@ -102,7 +102,7 @@ impl Job {
         self
     }
 
-    /// Work that holds comes before a person once it has saved no step for this long. It goes on
+    /// Under [`OnUnknown::Hold`], it is listed as held once it has saved no step for this long. It goes on
     /// running until they end it. Default: 10 minutes.
     pub fn overdue_after(mut self, time: Duration) -> Self {
         self.policy.overdue_after = time;
@@ -202,6 +202,8 @@ impl<T, E, R: AsRef<Refusal>> Outcome<T, E, R> {
             Self::Failed(_) => Advice::RetryLater,
             Self::Refused(refusal) => match refusal.as_ref().code() {
                 RefusalCode::ResponseUnavailable => Advice::Acknowledge,
+                // The service is at fault, and would otherwise set every message aside.
+                RefusalCode::NotConfigured => Advice::RetryLater,
                 _ if refusal.as_ref().retry_after().is_some() => Advice::RetryLater,
                 _ => Advice::SetAside,
             },

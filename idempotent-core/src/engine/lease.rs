@@ -7,13 +7,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
 use super::{
     Core,
     decide::{self, Draft, Ending, Fate, Remains, Trail},
     keeper::{Due, Keeper},
+    patience,
     pause::Pause,
     slot::Slot,
     steps::Steps,
@@ -38,8 +39,6 @@ use crate::{
     store::{Purpose, RecordId, StoreError, Stored},
     telemetry,
 };
-
-const PAUSE_IN_AN_OUTAGE: Duration = Duration::from_millis(250);
 
 /// The claims that an attempt runs under, as they were written.
 pub(crate) struct ClaimedRecords {
@@ -297,18 +296,13 @@ impl Lease {
         Err(StoreError::unavailable("the store answers too slowly for so short a lease").into())
     }
 
-    /// A renewal that the work may go on after. A task has no client to answer, so it waits for a
-    /// store that is away, and loses no attempt to it.
+    /// A renewal that the work may go on after.
     pub async fn confirm(&self, at: &'static str) -> Result<(), Refusal> {
-        loop {
-            match self.renew(at).await {
-                Ok(true) if self.is_running() => return Ok(()),
-                Ok(_) => return Err(Refusal::new(RefusalCode::InProgress)),
-                Err(error) if self.is_task() && error.code() == RefusalCode::StoreUnavailable => {
-                    sleep(PAUSE_IN_AN_OUTAGE).await;
-                }
-                Err(error) => return Err(error.into()),
-            }
+        let is_renewed = patience::call(self.is_task(), || self.renew(at)).await?;
+        if is_renewed && self.is_running() {
+            Ok(())
+        } else {
+            Err(Refusal::new(RefusalCode::InProgress))
         }
     }
 

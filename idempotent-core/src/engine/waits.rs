@@ -18,15 +18,11 @@ use super::{
     current,
     decide::{self, Trail},
     lease::{Lease, LeaseState},
+    patience,
     pause::Stage,
     watch::Cut,
 };
-use crate::{
-    Disposition, Refusal, RefusalCode, policy::MAX_TIME, record::Wait, records::signals::Mailbox,
-    store::StoreError,
-};
-
-const PAUSE_IN_AN_OUTAGE: Duration = Duration::from_millis(250);
+use crate::{Disposition, Refusal, policy::MAX_TIME, record::Wait, records::signals::Mailbox};
 
 /// Why work is dropped before its end.
 pub(super) enum Stop {
@@ -43,7 +39,7 @@ pub(super) async fn until_stopped(lease: &Lease) -> Stop {
 }
 
 /// Has the driver end the attempt for this wait. It returns only if the store cannot be asked.
-pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> StoreError {
+pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> Refusal {
     let (start, _calling) = (Instant::now(), begin_call(lease).await);
     let has_signal = match &wait {
         Wait::Signal(name) => has_mail(lease, name).await,
@@ -52,7 +48,7 @@ pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> Stor
     let until = match has_signal {
         Ok(true) => start,
         Ok(false) => start + time.min(MAX_TIME),
-        Err(error) => return error,
+        Err(refusal) => return refusal,
     };
     lease.live.lock().pause.stage = Stage::Wanted(wait, until);
     pending().await
@@ -109,18 +105,10 @@ fn note_slip(lease: &Lease, fix: &'static str) {
     pause.wake_driver();
 }
 
-/// Like a step's save, it waits for a store that is away.
-async fn has_mail(lease: &Lease, name: &str) -> Result<bool, StoreError> {
+async fn has_mail(lease: &Lease, name: &str) -> Result<bool, Refusal> {
     let Some((id, _)) = lease.claimed().next() else { return Ok(false) };
     let mailbox = Mailbox::of(&lease.records, id, name)?;
-    loop {
-        match mailbox.read().await {
-            Err(error) if error.code() == RefusalCode::StoreUnavailable => {
-                tokio::time::sleep(PAUSE_IN_AN_OUTAGE).await;
-            }
-            mail => return Ok(mail?.is_some()),
-        }
-    }
+    Ok(patience::call(lease.is_task(), || mailbox.read()).await?.is_some())
 }
 
 /// Returns once the work wants to wait and no step is under way. It must be polled after the work,

@@ -26,6 +26,8 @@ pub(crate) const OVERDUE: List = 7;
 pub(crate) const FAILING: List = 8;
 /// The tasks that requests and jobs have submitted under their derived keys, due when they may be gone.
 pub(crate) const LINKS: List = 9;
+/// When work was last done, and when the last sweep began.
+pub(crate) const TIMES: List = 10;
 
 /// The list of the tasks with this name. Its first bit keeps it apart from those above.
 pub(crate) fn list_of(name: &str) -> List {
@@ -99,6 +101,10 @@ pub(crate) enum About {
     Taker(List),
     /// The first sweep has ended, and the next is due with this entry.
     Sweep,
+    /// Servers may be writing records that need entries, until this entry is due.
+    Work,
+    /// The last sweep that has ended began when this entry came due.
+    SweepBegan,
     /// An event, at its time in Unix microseconds.
     Event {
         micros: u64,
@@ -147,6 +153,8 @@ impl About {
             Self::Kind(list) => (KINDS, list, [0; 16]),
             Self::Taker(list) => (KINDS, list, [1; 16]),
             Self::Sweep => (SWEEP, 0, [0; 16]),
+            Self::Work => (TIMES, 0, [0; 16]),
+            Self::SweepBegan => (TIMES, 1, [0; 16]),
             // Inverted, so that the newest comes first.
             Self::Event { micros, event } => (HISTORY, !micros, event),
             Self::EventOf { record, event } => (HISTORIES, first_half(record), event),

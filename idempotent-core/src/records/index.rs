@@ -29,18 +29,27 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 pub(crate) struct Pace {
     skips_until: Mutex<Option<Instant>>,
     pub next_sweep: Mutex<Option<Instant>>,
-    last_purge: Mutex<Option<Instant>>,
+    pub purges: Every,
+    pub notes_of_work: Every,
 }
 
-impl Pace {
-    /// True at most once in `period`.
-    pub fn takes_purge(&self, period: Duration) -> bool {
-        let mut last = self.last_purge.lock();
+/// Lets something happen at most once in a period.
+#[derive(Default)]
+pub(crate) struct Every(Mutex<Option<Instant>>);
+
+impl Every {
+    pub fn takes_turn(&self, period: Duration) -> bool {
+        let mut last = self.0.lock();
         let is_due = last.is_none_or(|at| at.elapsed() >= period);
         if is_due {
             *last = Some(Instant::now());
         }
         is_due
+    }
+
+    /// For a turn that has failed.
+    pub fn give_back(&self) {
+        *self.0.lock() = None;
     }
 }
 

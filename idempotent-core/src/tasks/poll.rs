@@ -105,12 +105,17 @@ async fn poll(poller: Arc<Poller>) {
         if let Some(error) = round.as_ref().err().filter(|_| !is_failing) {
             tracing::error!(error = error.to_string(), "cannot take tasks");
         }
+        let is_back = is_failing && round.is_ok();
         is_failing = round.is_err();
         if is_failing {
             told.clear();
         }
         (core.tend_index)(core);
         let is_busy = signals.last_freed.lock().is_some_and(|at| at.elapsed() < BUSY_FOR);
+        // An outage may have been a failover, which loses the last writes.
+        if is_back || is_busy || kinds.iter().any(|kind| !kind.running.lock().is_empty()) {
+            core.note_work();
+        }
         let pause = if is_busy { BUSY_PAUSE } else { IDLE_PAUSE };
         let _ = timeout(pause, signals.bell.notified()).await;
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt};
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 use tracing::Span;
 
@@ -19,6 +19,7 @@ use crate::{
     engine::{
         claim::Over,
         driver::{Started, claim_task},
+        patience,
     },
     record::{Record, TaskState},
     records::{
@@ -33,7 +34,6 @@ use crate::{
 };
 
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(600);
-const PAUSE_IN_AN_OUTAGE: Duration = Duration::from_millis(250);
 
 /// A task on its way to the store.
 pub(crate) struct Submission {
@@ -60,6 +60,7 @@ impl Kind {
     /// It runs on the keeper's thread, so that no submit waits for a worker that is blocked.
     pub(super) async fn announce(&self) -> Result<(), StoreError> {
         self.core.records.check_open().await?;
+        self.core.note_work();
         let start = || {
             let (records, list) = (self.core.records.clone(), self.list);
             let (sender, answer) = oneshot::channel();
@@ -80,20 +81,11 @@ impl Kind {
         announcement.await
     }
 
-    /// A task that submits another has no client to keep waiting, so it loses no attempt to an outage.
     pub(super) async fn submit_patiently(
         self: &Arc<Self>,
         task: &Submission,
     ) -> Result<(), Refusal> {
-        let may_wait = task.purpose() == Purpose::SubmitChild;
-        loop {
-            match self.submit(task).await {
-                Err(refusal) if may_wait && refusal.code() == RefusalCode::StoreUnavailable => {
-                    sleep(PAUSE_IN_AN_OUTAGE).await;
-                }
-                submitted => return submitted,
-            }
-        }
+        patience::call(task.purpose() == Purpose::SubmitChild, || self.submit(task)).await
     }
 
     async fn submit(self: &Arc<Self>, task: &Submission) -> Result<(), Refusal> {

@@ -25,13 +25,10 @@ pub(super) async fn at_its_time(
     task: &Record,
 ) -> Result<(), StoreError> {
     let Some(Wait::Signal(name)) = task.wait() else {
-        return save_wait(records, id, task, Mail::Closed).await.map(drop);
+        return save_wait(records, id, task, None).await.map(drop);
     };
     let mailbox = Mailbox::of(records, id, name)?;
-    if save_wait(records, id, task, mailbox.close().await?).await? {
-        let _ = mailbox.empty().await;
-    }
-    Ok(())
+    deliver(records, id, task, &mailbox, mailbox.close().await?).await
 }
 
 /// Sees to the entry that tells of a signal. Gives the task's own entry if it may now run.
@@ -48,9 +45,7 @@ pub(super) async fn for_signal(
                 let id = holders_id(&name, &task.record).unwrap_or(name.clone());
                 let mailbox = Mailbox::of(records, &id, signal)?;
                 if let Some(mail) = mailbox.read().await? {
-                    if save_wait(records, &id, &task.record, mail).await? {
-                        let _ = mailbox.empty().await;
-                    }
+                    deliver(records, &id, &task.record, &mailbox, mail).await?;
                     // The task's entry is still due at its limit. So this one stays, and
                     // comes due again after a lease, in case this server dies.
                     return Ok(entry_for(&id, &task.record));
@@ -70,17 +65,32 @@ pub(super) async fn for_signal(
     index.ask(Op::Remove(bell), Purpose::Other).await.map(|_| None)
 }
 
+/// Moves what a mailbox has into its task's record.
+async fn deliver(
+    records: &Records,
+    id: &RecordId,
+    task: &Record,
+    mailbox: &Mailbox<'_>,
+    mail: Mail,
+) -> Result<(), StoreError> {
+    let value = match &mail {
+        Mail::Value(json) => Some(&json[..]),
+        Mail::Closed => None,
+    };
+    if save_wait(records, id, task, value).await? {
+        let _ = mailbox.empty().await;
+    }
+    Ok(())
+}
+
 /// Returns false if another write came first.
 async fn save_wait(
     records: &Records,
     id: &RecordId,
     task: &Record,
-    mail: Mail,
+    value: Option<&[u8]>,
 ) -> Result<bool, StoreError> {
-    let woken = match &mail {
-        Mail::Value(json) => decide::woken(task, Some(json)),
-        Mail::Closed => decide::woken(task, None),
-    };
+    let woken = decide::woken(task, value);
     let replace = Action::Replace(task.revision, &woken, woken.retention);
     Ok(records.call(id, replace, Purpose::Finish, None).await?.changed)
 }

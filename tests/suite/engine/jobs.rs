@@ -85,6 +85,8 @@ async fn a_consumer_is_told_what_to_do_with_its_message() {
     assert_eq!(advice(job("a"), Err(())).await, Advice::Acknowledge);
     assert_eq!(advice(job("a").fingerprint("cup"), Ok(1)).await, Advice::SetAside);
     assert_eq!(advice(job(""), Ok(1)).await, Advice::SetAside);
+    let not_configured = job("c").ttl(Duration::ZERO);
+    assert_eq!(advice(not_configured, Ok(1)).await, Advice::RetryLater);
 
     let held = || job("b").on_unknown(OnUnknown::Hold);
     let turned_down = engine.run(held(), async |attempt| {

@@ -16,6 +16,14 @@ async fn end(engine: &Engine, key: u32, result: Result<(), ()>) -> &'static str 
     )
 }
 
+/// Leaves out the lists that only time the sweeps. An entry has two members.
+async fn entries_in(redis: &Redis) -> usize {
+    let members: Vec<String> = redis.query(&["ZRANGE", "idem:index", "0", "-1"]).await;
+    let is_of_work =
+        |member: &&String| !matches!(u64::from_str_radix(&member[1..17], 16), Ok(3 | 10));
+    members.iter().filter(is_of_work).count() / 2
+}
+
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
 async fn only_the_first_count_walks_and_only_held_keys_keep_an_entry() {
@@ -32,7 +40,7 @@ async fn only_the_first_count_walks_and_only_held_keys_keep_an_entry() {
         Err::<(), _>(())
     });
     assert_eq!(summary(&overruled.await), "failed");
-    let entries = async || redis.query::<u32>(&["ZCARD", "idem:index"]).await / 2 - 1;
+    let entries = async || entries_in(&redis).await;
     until("finished work has left the index", async || entries().await == 301).await;
     assert!(redis.query::<i64>(&["TTL", "idem:index"]).await > 3650 * 86_400);
     let held: Vec<_> = engine.held().try_collect().await.unwrap();
@@ -114,7 +122,7 @@ async fn on_one_redis_the_claim_brings_its_entry_and_the_save_takes_it_away() {
     let engine = engine_at(&redis.url());
     assert_eq!(engine.count_held().await.unwrap(), 0);
     until_filing(&engine, &redis).await;
-    let entries = async || redis.query::<u32>(&["ZCARD", "idem:index"]).await / 2 - 1;
+    let entries = async || entries_in(&redis).await;
     until("earlier work has left the index", async || entries().await == 0).await;
 
     let job = Job::new("charge", 1).on_unknown(OnUnknown::Hold);
@@ -164,7 +172,7 @@ async fn a_claim_whose_reply_is_lost_is_taken_back_with_its_entry() {
     let engine = engine_at(&proxy.url());
     assert_eq!(engine.count_held().await.unwrap(), 0);
     until_filing(&engine, &redis).await;
-    let entries = async || redis.query::<u32>(&["ZCARD", "idem:index"]).await / 2 - 1;
+    let entries = async || entries_in(&redis).await;
     assert_eq!(proxy.lose_replies(end(&engine, 1, Ok(()))).await, "store-unavailable");
     until("no entry is left", async || entries().await == 0).await;
     assert_eq!(end(&engine, 1, Ok(())).await, "ran");

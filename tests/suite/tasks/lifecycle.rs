@@ -121,10 +121,13 @@ async fn tasks_on_every_shared_store() {
     futures::future::join_all(addresses.iter().map(|it| keeps_tasks_at(it))).await;
     let (index, rows) = (["ZCARD", "o'{a}%:index"], "SELECT count(*) FROM idempotent_index");
     let pool = postgres.pool(1).await;
-    until("only the name, its takers, the sweep and one event have entries", async || {
-        let rows: i64 = sqlx::query_scalar(rows).fetch_one(&pool).await.unwrap();
-        (redis.query::<u32>(&index).await, rows) == (10, 5)
-    })
+    until(
+        "only the name, its takers, the three times of sweeps and one event have entries",
+        async || {
+            let rows: i64 = sqlx::query_scalar(rows).fetch_one(&pool).await.unwrap();
+            (redis.query::<u32>(&index).await, rows) == (14, 7)
+        },
+    )
     .await;
 }
 

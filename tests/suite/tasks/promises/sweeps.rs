@@ -1,7 +1,19 @@
-//! The first walk through the store is made by one server, and not again and again.
+//! A walk through the store is made by one server, and not again and again.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use futures::future::try_join_all;
-use idempotent_core::{Job, OnUnknown};
+use idempotent_core::{
+    Attempt, Engine, Job, OnUnknown,
+    store::{Call, Listed, Listing, Reply, Store, StoreError, async_trait},
+    testing::TestStore,
+};
 use idempotent_tests::{
     jobs::{engine_at, summary},
     pause,
@@ -61,4 +73,55 @@ async fn the_gauges_do_not_restart_a_failed_sweep_at_their_next_reading() {
     let first = scans_after(14_000).await;
     assert!(first > 0, "no sweep began");
     assert_eq!(scans_after(15_000).await, first);
+}
+
+/// Counts the walks through a store.
+#[derive(Clone, Default)]
+struct Walked {
+    store: TestStore,
+    walks: Arc<AtomicU32>,
+}
+
+#[async_trait]
+impl Store for Walked {
+    async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
+        self.store.call(call).await
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        self.store.ping().await
+    }
+
+    fn list<'a>(&'a self, listing: &'a Listing) -> Listed<'a> {
+        self.walks.fetch_add(1, SeqCst);
+        self.store.list(listing)
+    }
+}
+
+#[tokio::test]
+async fn sleeping_tasks_are_swept_again_only_after_some_server_has_had_work() {
+    const HOUR: Duration = Duration::from_hours(1);
+    let walked = Walked::default();
+    let put_to_sleep = async |key: u32| {
+        let server = Engine::new(walked.clone()).allow_data_loss();
+        let sleep = async |attempt: Attempt, (): ()| attempt.sleep("a month", 720 * HOUR).await;
+        server.task("sleeper", sleep).start().submit(key, &()).await.unwrap();
+        server.run_due_tasks().await.unwrap();
+        assert!(server.drain(HOUR).await);
+    };
+    let idle = Engine::new(walked.clone());
+    // A list begins a sweep in the background, if one is due.
+    let walks_in_two_hours = async || {
+        walked.store.advance(2 * HOUR);
+        assert_eq!(idle.count_held().await.unwrap(), 0);
+        pause(1000).await;
+        walked.walks.swap(0, SeqCst)
+    };
+
+    put_to_sleep(1).await;
+    assert_eq!(walks_in_two_hours().await, 1);
+    assert_eq!(walks_in_two_hours().await, 0);
+    put_to_sleep(2).await;
+    assert_eq!(walks_in_two_hours().await, 1);
+    assert_eq!(walks_in_two_hours().await, 0);
 }
