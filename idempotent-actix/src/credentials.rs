@@ -16,14 +16,19 @@ use actix_web::{
     HttpRequest,
     http::header::{AUTHORIZATION, FORWARDED, HOST, HeaderName, HeaderValue, X_FORWARDED_HOST},
 };
-use idempotent_core::adapter::refuse;
 use idempotent_core::{
     Refusal,
-    adapter::request::{Fingerprint, Key},
+    adapter::{
+        refuse,
+        request::{Fingerprint, Key},
+    },
 };
 use smallvec::SmallVec;
 
-use self::{common::CLIENT_CERTIFICATES, names::Kind};
+use self::{
+    common::{CLIENT_CERTIFICATES, X_ORIGINAL_HOST},
+    names::Kind,
+};
 
 /// Which headers count.
 #[derive(Clone)]
@@ -131,9 +136,7 @@ impl Rule {
                 // A business key comes back under another key.
                 Kind::InDoubt if is_key() => count(Cow::default()),
                 Kind::InDoubt => count(line.into()),
-                Kind::Passing if name.contains("signature") => {
-                    signatures::key_ids(line).for_each(|it| count(it.into()));
-                }
+                Kind::Signature => signatures::key_ids(line).for_each(|it| count(it.into())),
                 Kind::Passing => {}
             }
         }
@@ -144,7 +147,7 @@ impl Rule {
                 Kind::InDoubt => {
                     is_strict || self.declares("cookie").is_some() || !common::has_bearer(headers)
                 }
-                Kind::Passing => false,
+                Kind::Passing | Kind::Signature => false,
             };
             parts.extend(
                 common::cookies(headers, counts).into_iter().map(|it| ("cookie", it.into())),
@@ -175,13 +178,12 @@ fn hosts(request: &HttpRequest) -> Vec<Vec<u8>> {
         let (name, host) = pair.split_once('=')?;
         name.trim().eq_ignore_ascii_case("host").then(|| host.trim().trim_matches('"'))
     });
-    let original = lines(const { HeaderName::from_static("x-original-host") }).next();
-    let of_proxies = [forwarded, lines(X_FORWARDED_HOST).next(), original];
-    let mut hosts = Vec::from_iter(of_proxies.into_iter().flatten().filter(|it| !it.is_empty()));
-    if hosts.is_empty() {
-        hosts.extend(lines(HOST).next().or_else(|| request.uri().host()));
-    }
-    let mut names = Vec::from_iter(hosts.into_iter().filter_map(common::host_name));
+    let of_proxies = [forwarded, lines(X_FORWARDED_HOST).next(), lines(X_ORIGINAL_HOST).next()]
+        .map(|host| host.filter(|it| !it.is_empty()));
+    let is_direct = of_proxies.iter().all(Option::is_none);
+    let own = if is_direct { lines(HOST).next().or_else(|| request.uri().host()) } else { None };
+    let hosts = of_proxies.into_iter().chain([own]).flatten();
+    let mut names = Vec::from_iter(hosts.filter_map(common::host_name));
     names.sort();
     names.dedup();
     names

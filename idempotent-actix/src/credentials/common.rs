@@ -3,11 +3,12 @@
 
 use std::sync::LazyLock;
 
-use actix_web::http::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderValue};
+use actix_web::http::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderName, HeaderValue};
 use aho_corasick::AhoCorasick;
 use compact_str::CompactString;
 
 pub(super) const CLIENT_CERTIFICATES: &str = "x-forwarded-client-cert";
+pub(super) const X_ORIGINAL_HOST: HeaderName = HeaderName::from_static("x-original-host");
 
 /// Finds any of some words, in any letter case.
 pub(super) type Words = LazyLock<Option<AhoCorasick>>;

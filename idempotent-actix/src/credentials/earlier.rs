@@ -1,12 +1,15 @@
 //! The credentials as 0.2.0 reads them. It may run beside this version, and compares only these.
 //! Its own records hold no others.
 
-use actix_web::{HttpRequest, http::header::HeaderMap};
+use actix_web::{
+    HttpRequest,
+    http::header::{FORWARDED, HOST, HeaderMap, X_FORWARDED_HOST},
+};
 use idempotent_core::adapter::request::Fingerprint;
 use smallvec::SmallVec;
 
 use super::common::{
-    CLIENT_CERTIFICATES, CSRF, WHO, Words, cookies, has, has_bearer, host_name,
+    CLIENT_CERTIFICATES, CSRF, WHO, Words, X_ORIGINAL_HOST, cookies, has, has_bearer, host_name,
     is_beside_stable_id, is_credential_cookie, joined, split_outside_quotes, words,
 };
 
@@ -26,10 +29,10 @@ pub(super) fn of(
     for (name, line) in headers {
         let (name, line) = (name.as_str(), line.as_bytes());
         let counts =
-            declared(name).unwrap_or_else(|| is_credential(name, headers) && !is_key(name));
+            || declared(name).unwrap_or_else(|| is_credential(name, headers) && !is_key(name));
         match name {
-            _ if !counts => {}
             "cookie" | "host" => {}
+            _ if !counts() => {}
             CLIENT_CERTIFICATES => parts.extend(subjects(line).map(|it| (name, it))),
             _ => parts.push((name, line)),
         }
@@ -45,10 +48,10 @@ pub(super) fn of(
 
 fn host(request: &HttpRequest) -> Option<Vec<u8>> {
     let first = |name| request.headers().get_all(name).find_map(|line| line.to_str().ok());
-    if first("forwarded").is_some() {
+    if first(FORWARDED).is_some() {
         return host_name(request.connection_info().host());
     }
-    let host = ["x-forwarded-host", "x-original-host", "host"].into_iter().find_map(first);
+    let host = [X_FORWARDED_HOST, X_ORIGINAL_HOST, HOST].into_iter().find_map(first);
     host_name(host.or_else(|| request.uri().host())?)
 }
 

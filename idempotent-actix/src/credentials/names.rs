@@ -12,6 +12,8 @@ pub(super) enum Kind {
     Caller,
     /// It belongs to one try, or to the way that the try came.
     Passing,
+    /// It is made afresh for each try, and may name who signed.
+    Signature,
     /// Nothing is known of it. It counts where the key is guessable.
     InDoubt,
 }
@@ -92,19 +94,20 @@ pub(super) fn of_header(name: &str, headers: &HeaderMap) -> Kind {
         "x-serverless-authorization" => return Kind::InDoubt,
         _ => {}
     }
+    let passing = if name.contains("signature") { Kind::Signature } else { Kind::Passing };
     let dashed = dashed(name);
     if name.starts_with("sec-")
         || has(&NEVER_WHO, &dashed)
         || has(&CSRF, name)
         || is_beside_stable_id(name, headers)
     {
-        return Kind::Passing;
+        return passing;
     }
     match after_one_try(&dashed) {
         Some(rest) if rest != "-token-" && says_who(rest) => Kind::Caller,
-        Some(_) => Kind::Passing,
+        Some(_) => passing,
         None if says_who(&dashed) => Kind::Caller,
-        None if is_among(OF_THE_WAY.iter().copied(), name) => Kind::Passing,
+        None if is_among(OF_THE_WAY.iter().copied(), name) => passing,
         None => Kind::InDoubt,
     }
 }

@@ -112,13 +112,17 @@ impl Request {
             };
             let declared = self.declared_credentials.as_ref().map(Caller::name);
             let caller = Some(source.caller.name()).filter(|name| !name.is_empty()).or(declared);
+            let mark = |it: &Option<Fingerprint>| it.as_ref().map(|it| secret.keyed(&it.0));
+            let current = mark(&self.credentials);
+            // For most requests the two rules agree.
+            let is_same = self.earlier_credentials == self.credentials;
             let marks = Marks {
                 caller: caller.map(|name| caller_mark(prefix, name, &checks.fingerprint)),
                 handler,
                 credentials: CredentialsMarks {
                     declared: declared.map(|it| secret.keyed(&[b"I", it.as_bytes()].concat())),
-                    current: self.credentials.as_ref().map(|it| secret.keyed(&it.0)),
-                    earlier: self.earlier_credentials.as_ref().map(|it| secret.keyed(&it.0)),
+                    current,
+                    earlier: if is_same { current } else { mark(&self.earlier_credentials) },
                 },
                 parameters: self.parameters.as_ref().map(parameters),
             };

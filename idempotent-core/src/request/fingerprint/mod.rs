@@ -20,8 +20,8 @@ const MAX_NORMALISED_BYTES: usize = 32 << 20;
 
 /// The canonical form of something that a retry must repeat. A record keeps only a keyed hash of
 /// it. Its first byte says what it is of.
-#[derive(Clone, Default)]
-#[cfg_attr(test, derive(Debug, PartialEq))]
+#[derive(Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(Debug))]
 pub struct Fingerprint(pub(crate) Vec<u8>);
 
 /// Takes in a request body, chunk by chunk.
