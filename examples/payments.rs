@@ -26,7 +26,7 @@ use provider::{Payment, Receipt};
 const HINTS: &str = r#"
 The dashboard: URL/idempotency
 
-Get four payments stuck. The provider loses its answer to two, and never gets the other two:
+Get four payments held. The provider loses its answer to two, and never gets the other two:
   for card in answer-lost request-lost; do for user in ada bo; do curl -w '\n' URL/api/payments -H "Authorization: Bearer $user.1" -H "Idempotency-Key: order-$RANDOM" --json "{\"cents\": 500, \"card\": \"$card\"}"; done; done
 Settle them at the dashboard. A record's page has its REFERENCE under "Ask the provider".
 On a 200, resolve it with status 201 and that body. On a 404, release it.

@@ -192,7 +192,7 @@ impl Idempotency {
         self.settings.engine.unfinished().err_into()
     }
 
-    /// What [needs a person](Unfinished::is_held), in no order. It reads the index.
+    /// What [is held](Unfinished::is_held), in no order. It reads the index.
     ///
     /// The first call on a store also walks it once. A store that has no index is walked each time.
     pub fn held(&self) -> impl Stream<Item = Result<Unfinished, Refusal>> + Send + '_ {

@@ -40,6 +40,15 @@ use crate::{
 ///     web::post().to(async || "placed").wrap(IdempotencyFilter::new().ttl_minutes(60)),
 /// );
 /// ```
+///
+/// - With `Remember::All`, an error from `Json`, `Form`, `Query`, `Path`, `String`, `Bytes`, `Header` or
+///   `MultipartForm` frees the key. Three kinds cannot be told from a handler's own error, and are stored:
+///   those of your own extractors, those that an `error_handler` has replaced, and a multipart body
+///   that is malformed half-way.
+/// - A filter sees no handler. If guards put two handlers on one route, give each a filter with its own
+///   `operation`.
+/// - If a middleware inside the filter returns `Err`, actix drops the request. A refusal that follows is
+///   then problem+json, because `on_refusal` needs the request.
 #[derive(Clone)]
 #[must_use]
 pub struct IdempotencyFilter {

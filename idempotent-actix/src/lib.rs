@@ -33,7 +33,7 @@
 //! # Where to look
 //!
 //! - [`macro@idempotent`] protects one handler, and [`IdempotencyFilter`] a route, scope or app.
-//! - [`Idempotency`] holds the store and the defaults, runs jobs, and settles stuck keys.
+//! - [`Idempotency`] holds the store and the defaults, runs jobs, and settles held keys.
 //! - [`Attempt`] gives a handler its key, a key for a payment provider, and resumable steps.
 //!
 //! | You need to | See |
@@ -41,7 +41,7 @@
 //! | Commit your own writes once | [`Attempt::step_in`], with a [`Database`] |
 //! | Finish accepted work when its server dies | [`Idempotency::task`], which declares a [`Task`] |
 //! | Handle a queue's message once | [`Idempotency::run`] |
-//! | Let staff settle stuck payments and tasks | [`Dashboard`](struct.Dashboard.html), under the feature `dashboard`, or [`Idempotency::held`] |
+//! | Let staff settle held payments and tasks | [`Dashboard`](struct.Dashboard.html), under the feature `dashboard`, or [`Idempotency::held`] |
 //! | Stop a server without cutting off its work | [`Idempotency::drain_on_signal`] |
 //! | Move a live service to another store | [`Idempotency::moving_from`] |
 //! | Forget a customer | [`Idempotency::erase`] |

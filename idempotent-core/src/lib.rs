@@ -33,7 +33,7 @@
 //! | Let a later attempt skip what is done | [`Attempt::step`] |
 //! | Wait for days, or for a webhook | [`Attempt::sleep`] and [`Attempt::signal`] |
 //! | Commit your own writes once | [`Attempt::step_in`], with a [`Database`] |
-//! | Settle stuck work | [`Engine::held`], or the `Dashboard` of `idempotent-actix` |
+//! | Settle held work | [`Engine::held`], or the `Dashboard` of `idempotent-actix` |
 //! | Move a live service to another store | [`Engine::moving_from`] |
 //!
 //! # Stores and features

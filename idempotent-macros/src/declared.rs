@@ -79,7 +79,7 @@ pub const OPTIONS: &[Declared] = &[
     option("caller", Kind::Value, "user.id").means("",
         "Whose key it is, so that each caller has keys of their own. `()` shares keys between all."),
     option("operation", Kind::Text, "\"create-order\"").means("the method and the route's pattern",
-        "A fixed name, so that several routes share their records. Set it before a route has any."),
+        "A fixed name, so that several routes share their records. Set it before the route goes live."),
     option("formerly", Kind::Text, "\"POST /old/{id}\"").means("",
         "The method and pattern that a renamed route had. It keeps that route's records."),
     option("fingerprint", Kind::Value, "body.amount").means("the whole request",
@@ -113,8 +113,8 @@ pub const OPTIONS: &[Declared] = &[
     option("max_run_seconds", time("max_run", SECOND), "600").means("no limit",
         "Cancels a handler that takes longer, with a 504. Its outcome is then unknown."),
     option("overdue_after_seconds", time("overdue_after", SECOND), "600").means("10 minutes",
-        "A handler that holds comes before a person once it has saved no step for this long. It \
-         goes on running until they end it."),
+        "Under `hold`, a handler is listed as held once it has saved no step for this long. It \
+         goes on running until a person ends it."),
     option("overdue_after_minutes", time("overdue_after", MINUTE), "10"),
     option("max_request_bytes", Kind::Bytes, "8 << 20").means("8 MiB",
         "The largest upload that a `web::Payload` or `Multipart` handler, or any behind a filter, \

@@ -57,8 +57,15 @@ pub use crate::{
 /// Each call is atomic, and an expired record counts as absent. The engine may repeat a call or
 /// drop it half-way, and puts its own time limit on it. Renewals and retried saves come from a
 /// thread and a runtime of the library's own, so a call must not need its first caller's runtime.
+/// It must not block either.
 ///
-/// A store that wraps another forwards `call`, `ping`, `list` and `transactions`.
+/// Answer a call on the index with [`Reply::no_index`], unless you need tasks or the history. Add `list`
+/// for the dashboard. Mark an error [`unapplied`](StoreError::unapplied) if the call changed nothing, which
+/// spares the engine an undo.
+///
+/// A store that wraps another forwards `call`, `ping`, `list` and `transactions`. If it has only the four
+/// short methods, `submit` is `not-configured`, and neither `allow_eviction()` nor the priority of running
+/// work reaches the inner store.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
     /// Does what the call's [`Action`] says.

@@ -102,6 +102,9 @@ impl<I, O, R> TaskBuilder<I, O, R> {
     }
 
     /// How many this server runs at once. With 0 it only submits. Default: 64.
+    ///
+    /// A task that waits for another does not count. Once 16 times as many wait, and at least 1,024, the
+    /// server starts only tasks that another has submitted.
     pub fn concurrency(mut self, most: usize) -> Self {
         self.concurrency = most.min(Semaphore::MAX_PERMITS);
         self
@@ -125,8 +128,8 @@ impl<I, O, R> TaskBuilder<I, O, R> {
         self
     }
 
-    /// An attempt comes before a person once it has saved no step for this long. It goes on running
-    /// until they end it. Default: 10 minutes.
+    /// An attempt is listed as held once it has saved no step for this long. It goes on running
+    /// until a person ends it. Default: 10 minutes.
     pub fn overdue_after(mut self, time: Duration) -> Self {
         self.policy.overdue_after = time;
         self

@@ -38,7 +38,7 @@ const SUBMITS_AT_ONCE: usize = 128;
 /// A declared task, through which work is submitted and awaited. `I` is its input and `O` its result.
 /// `R` is what its refusals become: `idempotent-actix` has one that is also a response.
 ///
-/// Once [`submit`](Self::submit) has returned, the task ends in a result or before a person, on any
+/// Once [`submit`](Self::submit) has returned, the task ends in a result or is held, on any
 /// server that declares it.
 pub struct Task<I, O, R = Refusal> {
     pub(super) kind: Arc<Kind>,

@@ -14,7 +14,8 @@ use crate::{
     records::entries::entry_for,
     store::{
         Action, Call, Listed, Listing, Purpose, Record, RecordId, Reply, Revision, Store,
-        StoreError, Stored, Wanted, async_trait, index::{Entry, Op},
+        StoreError, Stored, Wanted, async_trait,
+        index::{Entry, Op},
     },
 };
 

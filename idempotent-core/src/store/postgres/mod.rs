@@ -51,6 +51,36 @@ const MIGRATION_LOCK: i64 = 0x6964_656d_706f_7465;
 /// It uses the tables `idempotent_records`, `idempotent_index` and `idempotent_schema` on the pool's
 /// search path. For its own calls it opens up to as many connections again as the pool has, and at most 16, with
 /// the pool's settings and hooks. A `Transaction` takes one of the pool's.
+///
+/// - Its own connections live on the library's own thread, so neither a busy pool nor a blocked worker
+///   starves a lease. A row that an open transaction has locked delays only its own key.
+/// - A connection that has been idle for a second is tested before it is used, since a firewall may have
+///   dropped it. After a failover, those to a server that has become read-only are replaced.
+/// - It deletes up to 1024 expired rows for each 256 that it adds.
+///
+/// # Addresses
+///
+/// `connect` reads an address as libpq or Npgsql does. Where that leaves a setting out, libpq's variable
+/// has the same effect, or gives the same error: `PGSSLMODE`, `PGREQUIRESSL`, `PGSSLCRL`, `PGSERVICE` and the like.
+///
+/// | Settings | Effect |
+/// |---|---|
+/// | `sslmode=require` or `no-verify`, `ssl=true` | TLS, with any certificate |
+/// | `sslrootcert` or `Root Certificate`, with `require`, `verify-ca` or `verify-full` | Only that file's issuers are trusted. The default is `~/.postgresql/root.crt`, if it exists. It needs Unix |
+/// | `verify-full` with no such file, `sslrootcert=system` | The system's issuers, and the host's name |
+/// | `channel_binding=require`, as in Neon's URLs | The same as `verify-full`, which keeps out the same impostor |
+/// | `options`, `Search Path`, `Timezone`, `application_name` | Set on each connection |
+/// | `keepalives_idle`, `Keepalive` and their kin | The server sends the probes |
+/// | `connect_timeout`, `Timeout`, and Npgsql's pool sizes and lifetimes | Set on the pool |
+/// | Those that tune the other client, such as `Multiplexing` | Ignored |
+/// | Several hosts, revocation lists (also `~/.postgresql/root.crl` beside a root certificate), an encrypted key, GSS, `require_auth`, `service`, `passfile`, or a name that is unknown | An error that names the setting |
+///
+/// To be verified, a server's certificate must be of X.509 version 3, and for `verify-full` it must have the
+/// host's name in `subjectAltName`. Otherwise the error says what to reissue. Where nothing is verified,
+/// version 1 connects too, on Unix.
+///
+/// A pool of your own is sqlx's, which reads fewer of these settings, takes no version 1 certificate, and
+/// trusts the system's issuers beside yours.
 #[derive(Clone)]
 pub struct PostgresStore(Arc<Inner>);
 

@@ -37,7 +37,9 @@ use crate::record::Glimpse;
 ///
 /// It connects on first use, with up to two connections to each server for each thread that uses
 /// it, and a third where claims wait for replicas. Made from a pool, it opens them with the pool's
-/// settings, and takes none from the pool.
+/// settings, and takes none from the pool. A pool or a tunnel hides the server's address, so there
+/// each connection is replaced after 20 seconds, in case the host's name has moved. TCP keep-alive and
+/// no-delay are always on.
 #[derive(Clone)]
 pub struct RedisStore {
     pub(super) client: Arc<Client>,
@@ -57,7 +59,8 @@ impl RedisStore {
     /// A store on the server at `address`: a URL (`redis://user:password@host:6379/0`, or
     /// `rediss://` for TLS) or a StackExchange.Redis connection string
     /// (`host:6380,password=...,ssl=True`). With `serviceName=`, the hosts are Sentinels.
-    /// A Cluster is detected.
+    /// A Cluster is detected. `user`, `password`, `defaultDatabase`, `ssl`, `sslHost`, `proxy` and
+    /// `tunnel` act as in .NET, and `$SET=…` for a command that the store needs is an error.
     ///
     /// # Errors
     /// If the address is malformed, has an unknown option, or needs a cargo feature that is off.
@@ -88,7 +91,23 @@ impl RedisStore {
     /// A failover then cannot forget that the work began. It costs a round trip and the
     /// replicas' lag, and new keys get `store-unavailable` while too few replicas answer.
     ///
-    /// Default: only work that holds waits, for one replica, where the primary has one.
+    /// Default: only the claim of work under `hold` waits, for one replica.
+    ///
+    /// | | By default | With `count` above 0 |
+    /// |---|---|---|
+    /// | What waits | The claim of work under `hold` | Every claim, renewal and step |
+    /// | A replica lags by more than 500 ms | 503, until it catches up or the primary drops it | 503, if too few others answer |
+    /// | No replica is connected, or it is making its first copy | Served | 503 |
+    /// | The server lacks or forbids `WAIT` | Served | `not-configured` |
+    /// | It does not answer `INFO` | Served | It waits |
+    ///
+    /// A managed server may list a placeholder replica, such as `ip=0.0.0.0,port=0`, whether or not it
+    /// has one. By default the first claim then waits to find out. A replica that answers is waited for
+    /// until it has been silent for a minute. If none does, the log warns, and the server counts as having
+    /// none, also for tasks. Claims then try again every 30 seconds, which costs them 500 ms.
+    ///
+    /// In a planned Sentinel failover, the old primary takes writes for about ten more seconds, and they
+    /// are lost. The store asks the Sentinels at least every 500 ms while it has work.
     #[must_use]
     pub fn wait_for_replicas(self, count: u32) -> Self {
         Self::new(self.source().via.clone(), Some(count))
@@ -251,7 +270,7 @@ fn stored(reply: Value) -> Result<Option<Stored>, StoreError> {
 impl Store for RedisStore {
     async fn call(&self, call: Call<'_>) -> Result<Reply, StoreError> {
         if call.purpose == Purpose::Probe {
-            primaries::check_probe(&self.client, &call).await?;
+            Box::pin(primaries::check_probe(&self.client, &call)).await?;
         }
         let (reply, is_filed) = self.send(&call).await;
         let is_unsettled = match &reply {
