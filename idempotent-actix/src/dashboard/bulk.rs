@@ -6,7 +6,7 @@ use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
 use futures::{StreamExt, TryStreamExt, stream};
 use idempotent_core::{
-    Lookup, Outcome, Refusal,
+    Lookup, Outcome, Refusal, RefusalCode,
     adapter::{Desk, Settlement},
 };
 use serde::{Deserialize, Serialize};
@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     failure::{Failure, cause_of},
     form::{Action, Form},
-    lines,
+    lines::{self, Answer},
     once::{self, Report},
     page::{Query, View, Visit, html},
-    row::Row,
+    row::{Row, State},
     settle::{resolution, what_changed},
 };
 
@@ -29,8 +29,7 @@ struct Chosen {
     number: usize,
     /// Its mark and its lookup, or why the line is of no use.
     outcome: Result<(String, Lookup), String>,
-    /// The status and the body to resolve it with.
-    result: Option<(String, String)>,
+    answer: Answer,
 }
 
 /// A line, with what would become of it.
@@ -118,7 +117,7 @@ fn chosen_in(form: &Form) -> Result<Vec<Chosen>, Failure> {
                 first => Err(format!("It has the same key as line {first}.")),
             }
         });
-        Chosen { number: line.number, outcome, result: line.result() }
+        Chosen { number: line.number, outcome, answer: line.answer() }
     };
     let chosen = Vec::from_iter(lines::of(&form.outcome).take(MOST_KEYS + 1).map(read));
     let refuse = |title, advice| Err(Failure::new(StatusCode::BAD_REQUEST, title, advice));
@@ -136,17 +135,29 @@ async fn look_at(visit: &Visit<'_>, form: &Form, chosen: Chosen) -> Result<Revie
     };
     let place =
         Query { from: form.place.clone(), ..Query::of_record(&visit.desk().name_of(lookup)?) };
-    let row = Row::at(visit, &place).await?;
+    let row = match Row::at(visit, &place).await {
+        Err(refusal) if refusal.code() == RefusalCode::RecordUnreadable => {
+            return Ok(Reviewed { plan: Err(cause_of(&refusal)), chosen, row: None });
+        }
+        row => row?,
+    };
     let is_as_shown = row.as_ref().is_some_and(|row| row.mark() == *mark && row.can_release());
-    let plan = match (chosen.result.clone(), resolves(form)) {
+    let plan = match (chosen.answer.clone(), resolves(form)) {
         _ if !is_as_shown => Err(what_changed(visit, &place, mark).await?),
-        (None, false) => Ok(Settlement::Release),
-        (Some(_), false) => {
+        (Answer::Blank, false) => Ok(Settlement::Release),
+        (Answer::Done { .. }, false) => {
             Err("It has a status, so its work seems to be done: resolve it.".into())
         }
-        (None, true) => Err("Its last cells have no status and body.".into()),
-        (Some((status, body)), true) => {
-            let content_type = form.content_type.clone();
+        (Answer::Unclear, false) => {
+            Err("Something is filled in, or cells are missing. If its work \
+             was not done, paste only its first cell."
+                .into())
+        }
+        (Answer::Blank | Answer::Unclear, true) => {
+            Err("It has no status in the cell after `end`.".into())
+        }
+        (Answer::Done { status, body }, true) => {
+            let (status, content_type) = (status.to_string(), form.content_type.clone());
             resolution(visit, &Form { status, body, content_type, ..Form::default() }).await
         }
     };
@@ -155,10 +166,12 @@ async fn look_at(visit: &Visit<'_>, form: &Form, chosen: Chosen) -> Result<Revie
 
 pub(super) async fn review(visit: &Visit<'_>, sent: &Form) -> Result<HttpResponse, Failure> {
     let lines = stream::iter(chosen_in(sent)?).map(|line| look_at(visit, sent, line));
-    let lines = lines.buffered(AT_ONCE).try_collect().await?;
+    let lines: Vec<_> = lines.buffered(AT_ONCE).try_collect().await?;
     let action = if resolves(sent) { Action::ResolveAll } else { Action::ReleaseAll };
     let mut form = Form::new(visit, action, &Query::from_link(&sent.place)).await;
     (form.outcome, form.content_type) = (sent.outcome.clone(), sent.content_type.clone());
+    let approved = lines.iter().filter(|line| line.plan.is_ok());
+    form.approved = Vec::from_iter(approved.map(|line| line.chosen.number.to_string())).join(" ");
     Ok(html(StatusCode::OK, &Review { visit, lines, form }))
 }
 
@@ -172,6 +185,9 @@ async fn settle(visit: &Visit<'_>, form: &Form, chosen: Chosen) -> SettledLine {
         let (Ok(settlement), Some((mark, lookup))) = (plan.clone(), &outcome) else {
             return Ok(plan.err());
         };
+        if !form.approved.split(' ').any(|approved| approved.parse() == Ok(number)) {
+            return Ok(Some("The review left it out. It has changed since: open it.".into()));
+        }
         match Desk::of(&visit.acting(&form.why)).settle(lookup, settlement).await? {
             Some(_) => Ok(None),
             None => what_changed(visit, &Query::of_record(&name), mark).await.map(Some),
@@ -194,15 +210,18 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
         let what = if resolves(form) { "Resolved" } else { "Released" }.to_owned();
         Settled { what, back: Query::from_link(&form.place).link(), lines: lines.collect().await }
     };
-    let chosen = chosen_in(form)?;
-    match once::run(visit, form, async { Ok::<_, Infallible>(settle_all(chosen).await) }).await {
-        // A store that is full takes no report, and its keys must be settled all the same.
-        Outcome::Refused(_) => Ok(html(
-            StatusCode::OK,
-            &ResultPage { visit, settled: settle_all(chosen_in(form)?).await },
-        )),
-        _ => Ok(Query { done: form.once.clone(), ..Query::of(View::Settled) }.redirect()),
+    // The first refusal may be the end of an outage.
+    for _ in 0..2 {
+        let chosen = chosen_in(form)?;
+        let settle = async { Ok::<_, Infallible>(settle_all(chosen).await) };
+        if !matches!(once::run(visit, form, settle).await, Outcome::Refused(_)) {
+            return Ok(Query { done: form.once.clone(), ..Query::of(View::Settled) }.redirect());
+        }
+        let read = once::report::<Settled>(visit, &form.once).await;
+        read.map_err(|refusal| Failure::from(refusal).after("This request changed nothing."))?;
     }
+    // The store answers reads, and takes no report: it is full. Its keys must be settled all the same.
+    Ok(html(StatusCode::OK, &ResultPage { visit, settled: settle_all(chosen_in(form)?).await }))
 }
 
 pub(super) async fn show_result(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {

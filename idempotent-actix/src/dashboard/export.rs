@@ -7,6 +7,7 @@ use idempotent_core::Unfinished;
 
 use super::{
     failure::Failure,
+    lines,
     list::Backlog,
     page::{Query, Visit},
     row::{Row, shown},
@@ -16,7 +17,7 @@ use super::{
 const COLUMNS: &str =
     "outcome record operation caller key note state attempt last_step last_error started";
 /// They follow the references. The last two are for a person to fill in, and must stay the last.
-const LAST_COLUMNS: &str = "last_attempt warning status body";
+const LAST_COLUMNS: &str = "last_attempt warning end status body";
 
 pub(super) async fn download(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
     let entries = Backlog::read(visit, query).await?.entries;
@@ -50,8 +51,9 @@ pub(super) async fn download(visit: &Visit<'_>, query: &Query) -> Result<HttpRes
             row.last_error().to_owned(),
             started,
         ];
-        [&first[..], &references, &[last_attempt, warning.to_owned(), String::new(), String::new()]]
-            .concat()
+        let end = lines::end_of(&row.mark());
+        let last = [last_attempt, warning.to_owned(), end, String::new(), String::new()];
+        [&first[..], &references, &last].concat()
     };
     Ok(sheet::download("held.csv", [head].into_iter().chain(entries.into_iter().map(line))))
 }

@@ -61,6 +61,10 @@ pub(super) struct Form {
     /// The marks of the outcomes that were shown, each at the start of a line.
     #[serde(skip)]
     pub outcome: String,
+    /// The numbers of the lines that a review said that it would settle.
+    pub approved: String,
+    /// If the page showed a task, how many steps it had saved.
+    pub task_steps: Option<usize>,
     pub why: String,
     /// Whether a release also has the failed steps run again.
     pub failed_steps: bool,

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, future::ready};
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
-use futures::{StreamExt, TryStreamExt};
-use idempotent_core::{KeyState, Refusal, Unfinished};
+use futures::TryStreamExt;
+use idempotent_core::{KeyState, Unfinished, adapter::Census};
 
 use super::{
     bulk::MOST_KEYS,
@@ -59,10 +59,6 @@ impl Backlog {
     }
 }
 
-pub(super) async fn failing(visit: &Visit<'_>) -> Result<Vec<Unfinished>, Refusal> {
-    visit.desk().failing().take(MOST_READ).try_collect().await
-}
-
 #[derive(Template)]
 #[template(path = "list.html")]
 struct List<'a> {
@@ -70,8 +66,7 @@ struct List<'a> {
     query: &'a Query,
     backlog: Backlog,
     tasks_due: u64,
-    /// How many tasks have failed, and the most attempts that one of them has had.
-    failing: (usize, u32),
+    failing: Census,
     rows: Vec<Row>,
     form: Form,
     page: usize,
@@ -79,6 +74,10 @@ struct List<'a> {
 }
 
 impl List<'_> {
+    fn most_attempts(&self) -> u32 {
+        self.failing.tasks.iter().map(Unfinished::attempt).max().unwrap_or(0)
+    }
+
     fn link_to_page(&self, page: usize) -> String {
         Query { page: Some(page), ..self.query.clone() }.link()
     }
@@ -105,8 +104,7 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
     let shown = backlog.entries.drain(..).skip((page - 1) * rows_a_page).take(rows_a_page);
     let rows = shown.map(|entry| Row::of(entry, query)).collect();
     let tasks_due = if_kept(visit.desk().tasks_due().await)?;
-    let failing = if_kept(failing(visit).await)?;
-    let failing = (failing.len(), failing.iter().map(Unfinished::attempt).max().unwrap_or(0));
+    let failing = if_kept(visit.desk().failing(MOST_READ).await)?;
     let form = Form::new(visit, Action::Review, &Query { ticked: false, ..query.clone() }).await;
     Ok(html(
         StatusCode::OK,

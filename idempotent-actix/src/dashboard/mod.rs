@@ -1,4 +1,4 @@
-//! Pages on which staff find and settle stuck keys.
+//! Pages on which staff find and settle held keys.
 //!
 //! Every page is the mount path with a query, so that its links work under any path and proxy.
 
@@ -55,7 +55,7 @@ const HEADERS: [(&str, &str); 5] = [
 
 type Staff = dyn Fn(&HttpRequest) -> Option<String>;
 
-/// Pages on which staff find keys and tasks that need a person, settle them, erase a caller, and see
+/// Pages on which staff find keys and tasks that are held, settle them, erase a caller, and see
 /// who did what. They show callers, keys and notes, and never a stored response or a task's input.
 ///
 /// ```

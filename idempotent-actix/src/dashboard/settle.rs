@@ -38,13 +38,20 @@ pub(super) async fn what_changed(
         None => "It has no record now: it was released or freed, or it expired.".to_owned(),
         Some(row) => match (row.state, row.response_status) {
             (State::Running, _) => "An attempt is running now.".to_owned(),
-            (State::Waiting | State::Retrying, _) => "It is waiting for its next attempt.".to_owned(),
+            (State::Waiting | State::Retrying, _) => {
+                "It is waiting for its next attempt.".to_owned()
+            }
             (State::Sleeping, _) => format!("It waits for {}.", row.wait()),
             (State::Stopped, _) => "It is stopped.".to_owned(),
             (_, Some(status)) => format!("It is finished, with the status {status}."),
             (State::Failed, _) => "It is free for its next retry.".to_owned(),
-            _ if row.mark() == mark => "Its business key's record stands for it: search for its key.".to_owned(),
-            _ => "It was tried again, and is stuck again. What the provider told you is out of date: ask again.".to_owned(),
+            _ if row.mark() == mark => {
+                "Its business key's record stands for it: search for its key.".to_owned()
+            }
+            _ => format!(
+                "It has run since, and is now {}. What the provider told you is out of date: ask again.",
+                row.state.name()
+            ),
         },
     };
     let last = if_kept(visit.desk().history_of(&place.lookup()).await)?.into_iter().next();
@@ -72,12 +79,13 @@ pub(super) async fn confirm(
     action: Action,
 ) -> Result<HttpResponse, Failure> {
     let is_as_shown = |row: &Row| {
-        (query.outcome.is_empty() || query.outcome == row.mark())
-            && match action {
-                Action::Release => row.can_release(),
-                Action::Stop => row.can_resolve() && row.is_task(),
-                _ => row.can_resolve(),
-            }
+        let is_same = query.outcome.is_empty() || query.outcome == row.mark();
+        match action {
+            Action::Release => is_same && row.can_release(),
+            // This page shows how far it has got.
+            Action::Stop => row.can_resolve() && row.is_task(),
+            _ => is_same && row.can_resolve(),
+        }
     };
     let Some(row) = Row::at(visit, query).await?.filter(is_as_shown) else {
         return Err(changed(visit, query, &query.outcome).await);
@@ -85,14 +93,18 @@ pub(super) async fn confirm(
     let mut form = Form::new(visit, action, &Query::from_link(&query.link_to(View::Record))).await;
     (form.outcome, form.status, form.content_type) =
         (row.mark(), "200".into(), "application/json".into());
+    form.task_steps = row.is_task().then_some(row.steps.len());
     let is_checked = visit.desk().checks_results_of(&row.operation);
     Ok(html(StatusCode::OK, &Settle { visit, row, form, is_checked }))
 }
 
 pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse, Failure> {
     let place = Query::from_link(&form.place);
-    let shown =
-        Desk::from_mark(&form.outcome).ok_or(Failure::malformed(StatusCode::BAD_REQUEST))?;
+    let mark = match form.action {
+        Action::Stop => mark_to_stop(visit, form, &place).await?,
+        _ => form.outcome.clone(),
+    };
+    let shown = Desk::from_mark(&mark).ok_or(Failure::malformed(StatusCode::BAD_REQUEST))?;
     let unfit = |advice: String| {
         Failure::new(StatusCode::BAD_REQUEST, "That response will not do", advice)
             .after("Nothing was changed.")
@@ -117,6 +129,15 @@ pub(super) async fn take(visit: &Visit<'_>, form: &Form) -> Result<HttpResponse,
     }
 }
 
+/// A failing task is tried again while a person writes their reason. If it has got no further, it
+/// is still what they saw.
+async fn mark_to_stop(visit: &Visit<'_>, form: &Form, place: &Query) -> Result<String, Refusal> {
+    let is_no_further =
+        |now: &Row| now.state == State::Retrying && Some(now.steps.len()) == form.task_steps;
+    let now = Row::at(visit, place).await?.filter(is_no_further);
+    Ok(now.map_or_else(|| form.outcome.clone(), |now| now.mark()))
+}
+
 /// Resolves with the response that a form has. Fails with what is wrong with that.
 pub(super) async fn resolution(visit: &Visit<'_>, form: &Form) -> Result<Settlement, String> {
     let stored = visit.dashboard.idempotency.to_stored(response(form)?).await;
@@ -135,7 +156,10 @@ fn response(form: &Form) -> Result<HttpResponse, &'static str> {
     let is_json = form.content_type.to_ascii_lowercase().contains("json");
     let is_empty = form.body.is_empty() && status == Some(StatusCode::NO_CONTENT);
     if is_json && !is_empty && serde_json::from_str::<IgnoredAny>(&form.body).is_err() {
-        return Err("The body is not valid JSON. Mend it, or change the content type.");
+        return Err(match form.task_steps {
+            Some(_) => "The body is not valid JSON. A text needs its quotes.",
+            None => "The body is not valid JSON. Mend it, or change the content type.",
+        });
     }
     for (name, value) in
         [(header::CONTENT_TYPE, &form.content_type), (header::LOCATION, &form.location)]

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, HashSet};
 
 use actix_web::{HttpResponse, http::StatusCode};
 use askama::Template;
-use idempotent_core::{Outcome, adapter::Desk};
+use idempotent_core::{
+    Outcome,
+    adapter::{Census, Desk},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
     failure::Failure,
     form::{Action, Form},
-    list::{Backlog, MOST_READ, failing},
+    list::{Backlog, MOST_READ},
     once::{self, Report},
     page::{Query, View, Visit, html},
     row::{Row, State, position_of, wait_of},
@@ -49,8 +52,9 @@ struct Tasks<'a> {
     query: &'a Query,
     due: u64,
     groups: BTreeMap<Group, usize>,
-    /// Whether every task was read.
-    is_all: bool,
+    /// Whether there were too many to read.
+    is_cut_short: bool,
+    unreadable: usize,
     /// How many of those that the filter shows are retrying.
     retrying: usize,
     retried: Option<Retried>,
@@ -61,9 +65,10 @@ struct Tasks<'a> {
 
 /// Those that need a person come first, then those that fail, and within each the oldest.
 pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpResponse, Failure> {
-    let (others, is_all) = visit.desk().tasks(MOST_READ).await?;
+    let Census { tasks: others, unreadable, is_cut_short } = visit.desk().tasks(MOST_READ).await?;
     let held = Backlog::read(visit, &Query::default()).await?.entries;
-    let mut tasks = Vec::from_iter(held.into_iter().chain(failing(visit).await?).chain(others));
+    let failing = visit.desk().failing(MOST_READ).await?.tasks;
+    let mut tasks = Vec::from_iter(held.into_iter().chain(failing).chain(others));
     let mut seen = HashSet::new();
     tasks.retain(|task| task.is_task() && seen.insert(task.name().to_owned()));
 
@@ -87,7 +92,19 @@ pub(super) async fn show(visit: &Visit<'_>, query: &Query) -> Result<HttpRespons
     let rows = shown.map(|task| Row::of(task, &list)).collect();
     let (due, retried) = (visit.desk().tasks_due().await?, once::report(visit, &query.done).await?);
     let form = Form::new(visit, Action::RetryAll, &list).await;
-    let page = Tasks { visit, query, due, groups, is_all, retrying, retried, form, rows, more };
+    let page = Tasks {
+        visit,
+        query,
+        due,
+        groups,
+        is_cut_short,
+        unreadable,
+        retrying,
+        retried,
+        form,
+        rows,
+        more,
+    };
     Ok(html(StatusCode::OK, &page))
 }
 

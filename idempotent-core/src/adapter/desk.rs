@@ -12,7 +12,7 @@ use crate::{
     admin::{
         Admin,
         decide::Settlement,
-        describe::{look_at, read_each},
+        describe::{Seen, look_at_task, read_each},
         erasure::{self, Walked},
         failing,
         history::{self, Actor, Event},
@@ -42,6 +42,28 @@ impl Directory {
     /// A text that only a page of the dashboard can have given this person.
     pub fn token_for(&self, staff: &str) -> blake3::Hash {
         blake3::keyed_hash(&self.secret, staff.as_bytes())
+    }
+}
+
+/// Some of the tasks that have not ended.
+#[derive(Default)]
+pub struct Census {
+    /// Those that this server can read.
+    pub tasks: Vec<Unfinished>,
+    /// How many it cannot.
+    pub unreadable: usize,
+    /// Whether there are more than were read.
+    pub is_cut_short: bool,
+}
+
+impl Extend<Seen> for Census {
+    fn extend<I: IntoIterator<Item = Seen>>(&mut self, all: I) {
+        for seen in all {
+            match seen {
+                Seen::Task(task) => self.tasks.push(*task),
+                Seen::Unreadable => self.unreadable += 1,
+            }
+        }
     }
 }
 
@@ -105,24 +127,24 @@ impl<'a> Desk<'a> {
         Ok(listings::tasks_due(self.admin).await?)
     }
 
-    /// The tasks that have failed, and will be tried again.
-    pub fn failing(self) -> impl Stream<Item = Result<Unfinished, Refusal>> + 'a {
-        failing::all(&self.admin.records).err_into()
+    /// Up to `most` of the tasks that have failed, and will be tried again.
+    pub async fn failing(self, most: usize) -> Result<Census, Refusal> {
+        let census: Census = failing::all(&self.admin.records).take(most).try_collect().await?;
+        Ok(Census { is_cut_short: census.tasks.len() + census.unreadable == most, ..census })
     }
 
-    /// The tasks that wait or run, up to `most` of each of the index's lists. With them comes whether
-    /// that is all of them.
-    pub async fn tasks(self, most: usize) -> Result<(Vec<Unfinished>, bool), Refusal> {
-        let (records, mut tasks, mut is_all) = (&*self.admin.records, Vec::new(), true);
+    /// The tasks that wait or run, up to `most` of each of the index's lists.
+    pub async fn tasks(self, most: usize) -> Result<Census, Refusal> {
+        let (records, mut census) = (&*self.admin.records, Census::default());
         for list in listings::lists_of_tasks(self.admin).await? {
             let entries = records.index().entries(Entry::first_of(list)).take(most + 1);
             let entries: Vec<_> = entries.try_collect().await?;
-            is_all &= entries.len() <= most;
+            census.is_cut_short |= entries.len() > most;
             let entries = stream::iter(entries).take(most).map(Ok);
-            let read = read_each(entries, |(entry, _)| look_at(records, entry));
-            tasks.extend(read.try_collect::<Vec<_>>().await?);
+            let read = read_each(entries, |(entry, _)| look_at_task(records, entry));
+            census.extend(read.try_collect::<Vec<_>>().await?);
         }
-        Ok((tasks, is_all))
+        Ok(census)
     }
 
     /// The names of the tasks that a request or a job has submitted under its derived keys.

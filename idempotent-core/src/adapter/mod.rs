@@ -15,7 +15,7 @@ use std::fmt;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::desk::{Desk, Directory};
+pub use self::desk::{Census, Desk, Directory};
 use crate::{
     Attempt, Engine, Job, Refusal, TaskBuilder,
     engine::{Core, driver::Driver, keeper::Keeper},

@@ -25,6 +25,19 @@ pub(crate) const READS_AT_ONCE: usize = 16;
 
 pub(crate) type Described<'a> = BoxStream<'a, Result<Unfinished, StoreError>>;
 
+/// What an entry of a list of tasks leads to.
+pub(crate) enum Seen {
+    Task(Box<Unfinished>),
+    /// Another server may have its encryption key, so its entry stays.
+    Unreadable,
+}
+
+impl Seen {
+    pub fn task(task: Unfinished) -> Self {
+        Self::Task(Box::new(task))
+    }
+}
+
 /// Reads each item, a few at a time. No read is under way between entries, since it would keep its
 /// connection from the consumer.
 pub(crate) fn read_each<'a, T: Send + 'a, U: Send + 'a, F>(
@@ -56,7 +69,11 @@ pub(crate) fn business_of(id: &RecordId, stored: &Stored) -> Option<RecordId> {
 pub(crate) fn overdue_tasks(records: &Records) -> Described<'_> {
     read_each(records.index().entries(Entry::first_of(OVERDUE)), move |(entry, _)| async move {
         let id = RecordId::from_hash(&records.prefix, entry.hash);
-        let found = readable(&id, records.get(&id).await)?;
+        let found = match records.get(&id).await {
+            // Its entry stays for the servers that can read it.
+            Err(error) if error.is_unreadable() => return Ok(None),
+            found => found?,
+        };
         let is_same_attempt = |it: &Stored| {
             it.record.is_running() && overdue::entry_of_overdue(&id, &it.record) == entry
         };
@@ -74,7 +91,26 @@ pub(crate) async fn look_at(
     entry: Entry,
 ) -> Result<Option<Unfinished>, StoreError> {
     let id = RecordId::from_hash(&records.prefix, entry.hash);
-    let mut read = records.get(&id).await;
+    mend_and_describe(records, entry, records.get(&id).await).await
+}
+
+/// As [`look_at`], for an entry of a list of tasks.
+pub(crate) async fn look_at_task(
+    records: &Records,
+    entry: Entry,
+) -> Result<Option<Seen>, StoreError> {
+    match records.get(&RecordId::from_hash(&records.prefix, entry.hash)).await {
+        Err(error) if error.is_unreadable() => Ok(Some(Seen::Unreadable)),
+        read => Ok(mend_and_describe(records, entry, read).await?.map(Seen::task)),
+    }
+}
+
+async fn mend_and_describe(
+    records: &Records,
+    entry: Entry,
+    mut read: Result<Option<Stored>, StoreError>,
+) -> Result<Option<Unfinished>, StoreError> {
+    let id = RecordId::from_hash(&records.prefix, entry.hash);
     match &mut read {
         Ok(found) if found.as_ref().and_then(|it| entry_for(&id, &it.record)) != Some(entry) => {
             let _ = records.index().refile(entry, &id, found.as_ref()).await;
@@ -111,7 +147,7 @@ pub(crate) async fn describe(
 }
 
 /// One record that cannot be read must not hide the others.
-pub(super) fn readable(
+fn readable(
     id: &RecordId,
     read: Result<Option<Stored>, StoreError>,
 ) -> Result<Option<Stored>, StoreError> {

@@ -2,12 +2,12 @@
 
 use std::future::ready;
 
-use futures::TryStreamExt;
+use futures::{TryStreamExt, stream::BoxStream};
 use uuid::Uuid;
 
 use super::{
     Admin,
-    describe::{Described, READS_AT_ONCE, read_each, readable},
+    describe::{READS_AT_ONCE, Seen, read_each},
     history::{Event, EventKind, Intent},
     status::Unfinished,
 };
@@ -26,17 +26,21 @@ use crate::{
 };
 
 /// It also clears away the entries of those that have recovered.
-pub(crate) fn all(records: &Records) -> Described<'_> {
+pub(crate) fn all(records: &Records) -> BoxStream<'_, Result<Seen, StoreError>> {
     read_each(records.index().entries(Entry::first_of(FAILING)), move |(entry, _)| async move {
         let id = RecordId::from_hash(&records.prefix, entry.hash);
         let is_still = |it: &Stored| {
             is_failing(&it.record) && entry_of_failing(&id, &it.record) == Some(entry)
         };
-        let Some(task) = readable(&id, records.get(&id).await)?.filter(is_still) else {
+        let found = match records.get(&id).await {
+            Err(error) if error.is_unreadable() => return Ok(Some(Seen::Unreadable)),
+            found => found?,
+        };
+        let Some(task) = found.filter(is_still) else {
             let _ = records.index().ask(Op::Remove(entry), Purpose::Other).await;
             return Ok(None);
         };
-        Ok(Unfinished::of(&id, &task))
+        Ok(Unfinished::of(&id, &task).map(Seen::task))
     })
 }
 
@@ -77,8 +81,14 @@ pub(crate) async fn retry_all_now(admin: &Admin, name: Option<&str>) -> Result<u
     admin.records.check_open().await?;
     let event = Event { operation: name.map(Into::into), ..admin.actor.event(EventKind::Retry) };
     let intent = Intent::write(admin, Uuid::new_v4(), event, &[]).await?;
-    let tasks = all(records).try_filter(|task| ready(name.is_none() || task.operation() == name));
-    let hurried = tasks.map_ok(|task| async move { hurry(records, &task.id).await });
+    let hurried = all(records).map_ok(|seen| async move {
+        match seen {
+            Seen::Task(task) if name.is_none() || task.operation() == name => {
+                hurry(records, &task.id).await
+            }
+            _ => Ok(false),
+        }
+    });
     let add = |count, is_hurried| ready(Ok(count + u64::from(is_hurried)));
     let count = hurried.try_buffer_unordered(READS_AT_ONCE).try_fold(0, add).await?;
     tracing::info!(

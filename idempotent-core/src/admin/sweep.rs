@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures::{StreamExt, TryStreamExt, future::select};
+use futures::{TryStreamExt, future::select};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
@@ -165,7 +165,8 @@ async fn sweep(records: &Records) -> Result<(), StoreError> {
     let holds = records.index().entries(Entry::first_of(HOLDS));
     let tidy = |(entry, _)| async move { look_at(records, entry).await.map(drop) };
     holds.try_for_each_concurrent(READS_AT_ONCE, tidy).await?;
-    overdue_tasks(records).chain(failing::all(records)).try_for_each(|_| ready(Ok(()))).await?;
+    overdue_tasks(records).try_for_each(|_| ready(Ok(()))).await?;
+    failing::all(records).try_for_each(|_| ready(Ok(()))).await?;
     let began = -due_in(start.elapsed());
     records.index().put(About::SweepBegan.entry(), began, Purpose::Other).await?;
     let pause = (start.elapsed() * PAUSE_RATIO).clamp(PAUSES[0], PAUSES[1]);

@@ -103,7 +103,7 @@ impl Job {
     }
 
     /// Under [`OnUnknown::Hold`], it is listed as held once it has saved no step for this long. It goes on
-    /// running until they end it. Default: 10 minutes.
+    /// running until a person ends it. Default: 10 minutes.
     pub fn overdue_after(mut self, time: Duration) -> Self {
         self.policy.overdue_after = time;
         self

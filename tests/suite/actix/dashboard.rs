@@ -1,6 +1,7 @@
 //! The dashboard's pages and its guards.
 
 mod answers;
+mod meanwhile;
 mod spreadsheets;
 mod truth;
 
@@ -108,7 +109,7 @@ async fn the_list_has_the_oldest_first_with_counts_filters_and_pages() {
     service.runs.reaches(33).await;
     let first = page(&dashboard, &[]).await;
     let text = first.text();
-    for count in ["Needs a person <b>31</b>", "Running <b>1</b>", "POST /hold/{user} <b>30</b>"] {
+    for count in ["Held <b>31</b>", "Running <b>1</b>", "POST /hold/{user} <b>30</b>"] {
         assert!(text.contains(count), "{count}");
     }
     assert!(text.find("<code>oldest").unwrap() < text.find(&guid(10)).unwrap());
@@ -217,7 +218,7 @@ async fn whoever_is_second_is_told_so_and_changes_nothing() {
     let stale = confirm(&dashboard, "release", &name, "").await;
     confirm(&dashboard, "release", &name, "").await.send().await.is("303");
     fail(&service, "/hold/7", "k").await;
-    assert!(stale.send().await.is("409").text().contains("is stuck again"));
+    assert!(stale.send().await.is("409").text().contains("is now held"));
 
     let late = confirm(&dashboard, "resolve", &name, "2").await;
     let malformed = confirm(&dashboard, "resolve", &name, "{").await.send().await.is("400");

@@ -70,7 +70,7 @@ impl Scene {
 
         let port = provider.client.address.port();
         let servers = [start(port).await, start(port).await];
-        list_has(&servers[0], "Needs a person <b>40</b>").await;
+        list_has(&servers[0], "Held <b>40</b>").await;
         Self { provider, servers }
     }
 

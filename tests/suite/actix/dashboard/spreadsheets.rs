@@ -8,7 +8,7 @@ use super::{
 };
 
 const NOTES: [&str; 6] =
-    ["27\" monitor", "=1+1", "x;=1+1;y", "two\n=1+1\nlines", "a\t=1+1", "\"quoted"];
+    ["27\" monitor, 250, blue", "=1+1", "x;=1+1;y", "two\n=1+1\nlines", "a\t=1+1", "\"quoted"];
 
 /// A dashboard with one held key for each note, its service, and their export.
 async fn with_held_keys() -> (Server, Server, String) {
@@ -48,8 +48,8 @@ async fn each_pasted_line_gets_a_result_and_select_all_ticks_each_key() {
     );
     let marks = Vec::from_iter(csv.lines().skip(1).map(|line| &line[1..58]));
     let lines = [
-        format!("{}\t27\" monitor", marks[0]),
-        format!("{}\t\"unclosed", marks[1]),
+        format!("{}\t27\" monitor\tend-{}\t\t\tnot charged", marks[0], &marks[0][..16]),
+        format!("{}\t\"unclosed\tend-{}", marks[1], &marks[1][..16]),
         format!("1.5E+24{}", &marks[2][24..]),
         marks[3][..40].to_owned(),
         marks[4].to_uppercase(),
@@ -60,6 +60,22 @@ async fn each_pasted_line_gets_a_result_and_select_all_ticks_each_key() {
     assert!(result.contains("Released 3 of 7"), "{result}");
     let count = |text| result.matches(text).count();
     assert_eq!(["is damaged", "same key as line 1", "seems to be done"].map(count), [2, 1, 1]);
+}
+
+#[tokio::test]
+async fn a_line_that_may_say_that_it_was_charged_is_not_released() {
+    let (dashboard, service, csv) = with_held_keys().await;
+    let answers = ["201,{},asked", "201 Created,{}", "201.00,{}", ",{}", "paid,", ",,,paid,201"];
+    let fill = |(line, answer): (&str, _)| {
+        format!("{}{answer}\n", line.strip_suffix("\"\",\"\"").unwrap())
+    };
+    let lines = String::from_iter(csv.lines().skip(1).zip(answers).map(fill));
+    let review = send(&dashboard, &encoded(&[("outcome", &lines)])).await.text();
+    assert!(review.contains("Release 0 of 6"), "{review}");
+    let [_, result] = paste(&dashboard, "review-results", &lines).await;
+    assert!(result.contains("Resolved 3 of 6"), "{result}");
+    retry(&service, 0).await.is("201 replay");
+    retry(&service, 3).await.is("409 outcome-unknown");
 }
 
 /// Opens a CSV with one separator, and saves it with another. Both are ASCII codes.

@@ -58,7 +58,7 @@ async fn a_link_on_a_records_page_is_for_the_outcome_that_it_showed() {
         fail(&service, path, "k").await;
         let stale =
             open(&dashboard, &after(&record, "id=\"release\" href=\"")).await.is("409").text();
-        assert!(stale.contains("stuck again") && stale.contains("Released by Bo"), "{stale}");
+        assert!(stale.contains("is now held") && stale.contains("Released by Bo"), "{stale}");
         assert!(idempotency.forget(&Lookup::record(&name)).await.unwrap());
     }
 }
@@ -162,7 +162,7 @@ async fn the_list_has_only_what_needs_a_person_and_is_not_well_while_work_may_ha
     fail(&service, "/hold/7", "c").await;
     for _ in 0..2 {
         let result = send(&dashboard, &filled_in(&review, "")).await.text();
-        assert!(result.contains("Released 1 of 2") && result.contains("stuck again"), "{result}");
+        assert!(result.contains("Released 1 of 2") && result.contains("is now held"), "{result}");
     }
     service.keyed("/hold/7", "c").await.is("409 outcome-unknown");
 }
