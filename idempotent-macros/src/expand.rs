@@ -33,7 +33,15 @@ pub fn handler(options: &Options, mut handler: ItemFn) -> TokenStream {
     let signature = &mut handler.sig;
 
     let captures = captures(signature.inputs.iter_mut());
-    let statics: Vec<_> = signature.generics.type_params().map(|it| it.ident.clone()).collect();
+    // Each bound goes where the user's are, since clippy warns of bounds in two places.
+    let mut statics = Vec::new();
+    for parameter in signature.generics.type_params_mut() {
+        if parameter.bounds.is_empty() {
+            statics.push(parameter.ident.clone());
+        } else {
+            parameter.bounds.push(parse_quote!('static));
+        }
+    }
     for name in statics {
         signature.generics.make_where_clause().predicates.push(parse_quote!(#name: 'static));
     }
