@@ -87,29 +87,29 @@ where
     B: Future<Output: Responder> + 'static,
     F: Future<Output = (B,)> + 'static,
 {
-    let trace = Trace::start();
+    let refuse = |stop, request: &HttpRequest| respond(stop, request, &Trace::start(None));
     let context = match context {
         Ok(context) => context,
-        Err(refusal) => return Either::Left(ready(respond(refusal.into(), &request, &trace))),
+        Err(refusal) => return Either::Left(ready(refuse(refusal.into(), &request))),
     };
     route.handler = Some(handler);
-    let span = trace.span.clone();
     let protected = move |context: Rc<Context>| async move {
         let (request, context, options) = (&request, &*context, handler.options);
         let prepared = match Prepared::new(request, options, &mut route, ask_then_body.is_some()) {
             Ok(prepared) => prepared,
-            Err(stop) => return respond(stop, request, &trace),
+            Err(stop) => return refuse(stop, request),
         };
         let identity = match route.identify(request, options, prepared.service(), tap).await {
             Ok(identity) => identity,
-            Err(stop) => return respond(stop, request, &trace),
+            Err(stop) => return refuse(stop, request),
         };
+        let trace = Trace::start(identity.as_ref());
         let (ask_then_body, body) = (&mut ask_then_body, &mut body);
         let mut door = AttributeDoor { handler, request, context, ask_then_body, body };
         let served = prepared.serve(identity.as_ref(), &mut door, context, &trace).await;
         served.unwrap_or_else(|stop| respond(stop, request, &trace))
     };
-    Either::Right(Detachable::new(context, span, protected))
+    Either::Right(Detachable::new(context, protected))
 }
 
 struct AttributeDoor<'a, S, B> {

@@ -4,13 +4,12 @@ use std::{fmt, rc::Rc};
 
 use actix_web::HttpResponse;
 use futures::{FutureExt, Stream, TryStreamExt};
-use idempotent_core::adapter::refuse;
 use idempotent_core::{
     Erasure, Event, Job, KeyStatus, Lookup, Unfinished,
-    adapter::{self, Desk, Response},
+    adapter::{self, Desk, Response, refuse},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use tracing::Span;
+use tracing::Instrument;
 
 use crate::{
     attempt::Attempt,
@@ -81,7 +80,9 @@ impl Idempotency {
             drop(admission);
             outcome
         };
-        Detachable::new(Rc::default(), Span::current(), run).map(|it| it.map_refusal(Refusal::from))
+        // It may go on in a task of its own, and its span must keep its parent.
+        let run = |context| run(context).in_current_span();
+        Detachable::new(Rc::default(), run).map(|it| it.map_refusal(Refusal::from))
     }
 
     /// Declares the task `name`. Do it once at start-up, on every server, **outside** the

@@ -7,6 +7,7 @@
 mod certificates;
 mod common;
 mod earlier;
+mod hosts;
 mod names;
 mod signatures;
 
@@ -14,7 +15,7 @@ use std::borrow::Cow;
 
 use actix_web::{
     HttpRequest,
-    http::header::{AUTHORIZATION, FORWARDED, HOST, HeaderName, HeaderValue, X_FORWARDED_HOST},
+    http::header::{AUTHORIZATION, HeaderName, HeaderValue},
 };
 use idempotent_core::{
     Refusal,
@@ -25,10 +26,7 @@ use idempotent_core::{
 };
 use smallvec::SmallVec;
 
-use self::{
-    common::{CLIENT_CERTIFICATES, X_ORIGINAL_HOST},
-    names::Kind,
-};
+use self::{common::CLIENT_CERTIFICATES, hosts::Hosts, names::Kind};
 
 /// Which headers count.
 #[derive(Clone)]
@@ -66,19 +64,24 @@ impl Rule {
         Ok(())
     }
 
-    pub fn of(&self, request: &HttpRequest, key: KeyFacts<'_>) -> Result<Fingerprint, Refusal> {
+    /// By today's rule, and by that of 0.2.0.
+    pub fn of(
+        &self,
+        request: &HttpRequest,
+        key: KeyFacts<'_>,
+    ) -> Result<[Fingerprint; 2], Refusal> {
         self.check()?;
-        let parts = self.parts(request, key);
-        Ok(Fingerprint::of_headers(parts.iter().map(|(name, value)| (*name, &**value))))
-    }
-
-    /// As [`of`](Self::of), by the rule of 0.2.0.
-    pub fn earlier(&self, request: &HttpRequest, key_header: Option<&str>) -> Fingerprint {
-        earlier::of(request, key_header, |name| self.declares(name))
+        let hosts = Hosts::of(request);
+        let parts = self.parts(request, &hosts, key);
+        Ok([
+            Fingerprint::of_headers(parts.iter().map(|(name, value)| (*name, &**value))),
+            earlier::of(request.headers(), &hosts, key.header, |name| self.declares(name)),
+        ])
     }
 
     pub fn warn_of_mismatch(&self, request: &HttpRequest, key: KeyFacts<'_>) {
-        let mut names = Vec::from_iter(self.parts(request, key).iter().map(|it| it.0));
+        let mut names =
+            Vec::from_iter(self.parts(request, &Hosts::of(request), key).iter().map(|it| it.0));
         names.dedup();
         let why = match self {
             Self::ByName if key.is_guessable => {
@@ -105,7 +108,12 @@ impl Rule {
     }
 
     /// In an order that does not depend on the request's.
-    fn parts<'a>(&self, request: &'a HttpRequest, key: KeyFacts<'_>) -> Parts<'a> {
+    fn parts<'a>(
+        &self,
+        request: &'a HttpRequest,
+        hosts: &Hosts<'_>,
+        key: KeyFacts<'_>,
+    ) -> Parts<'a> {
         let headers = request.headers();
         let is_strict = key.is_guessable && matches!(self, Self::ByName);
         let mut parts = Parts::new();
@@ -154,7 +162,7 @@ impl Rule {
             );
         }
         if self.declares("host") != Some(false) {
-            parts.extend(hosts(request).into_iter().map(|it| ("host", it.into())));
+            parts.extend(hosts.names().into_iter().map(|it| ("host", it.into())));
         }
         parts.sort_by_key(|(name, _)| *name);
         parts
@@ -168,23 +176,4 @@ pub(crate) fn login(request: &HttpRequest) -> Option<Fingerprint> {
         lines(AUTHORIZATION),
         lines(const { HeaderName::from_static("x-api-key") }),
     )
-}
-
-/// The names that the client may have asked for. Each proxy on the way may have put the one that it
-/// saw in a header of its own, so none of them hides another.
-fn hosts(request: &HttpRequest) -> Vec<Vec<u8>> {
-    let lines = |name| request.headers().get_all(name).filter_map(|line| line.to_str().ok());
-    let forwarded = lines(FORWARDED).flat_map(|line| line.split([',', ';'])).find_map(|pair| {
-        let (name, host) = pair.split_once('=')?;
-        name.trim().eq_ignore_ascii_case("host").then(|| host.trim().trim_matches('"'))
-    });
-    let of_proxies = [forwarded, lines(X_FORWARDED_HOST).next(), lines(X_ORIGINAL_HOST).next()]
-        .map(|host| host.filter(|it| !it.is_empty()));
-    let is_direct = of_proxies.iter().all(Option::is_none);
-    let own = if is_direct { lines(HOST).next().or_else(|| request.uri().host()) } else { None };
-    let hosts = of_proxies.into_iter().chain([own]).flatten();
-    let mut names = Vec::from_iter(hosts.filter_map(common::host_name));
-    names.sort();
-    names.dedup();
-    names
 }

@@ -11,7 +11,6 @@ use std::{
 };
 
 use idempotent_core::Attempt;
-use tracing::{Instrument, Span, instrument::Instrumented};
 
 use crate::context::Context;
 
@@ -58,16 +57,16 @@ pub(crate) async fn in_context<T>(context: &Context, work: impl Future<Output = 
 
 /// Polls a future in place, and hands it to a task of its own if it is dropped with a claim out.
 pub(crate) struct Detachable<F: Future + 'static> {
-    future: Option<Instrumented<Pin<Box<F>>>>,
+    future: Option<Pin<Box<F>>>,
     context: Rc<Context>,
     is_detached: bool,
 }
 
 impl<F: Future + 'static> Detachable<F> {
-    pub fn new(context: Rc<Context>, span: Span, start: impl FnOnce(Rc<Context>) -> F) -> Self {
+    pub fn new(context: Rc<Context>, start: impl FnOnce(Rc<Context>) -> F) -> Self {
         // Unlike `Box::pin`, this makes the future in place, and copies none of its unused room.
         let future = Box::into_pin(Box::write(Box::new_uninit(), start(context.clone())));
-        Self { future: Some(future.instrument(span)), context, is_detached: false }
+        Self { future: Some(future), context, is_detached: false }
     }
 }
 
@@ -80,7 +79,7 @@ impl<F: Future + 'static> Future for Detachable<F> {
             return Poll::Pending;
         };
         // It is put back only if it is neither done nor has panicked.
-        let poll = Pin::new(&mut future).poll(cx);
+        let poll = future.as_mut().poll(cx);
         self.future = poll.is_pending().then_some(future);
         poll
     }

@@ -3,10 +3,9 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use actix_web::{HttpRequest, HttpResponse, ResponseError, http::StatusCode, web};
-use idempotent_core::adapter::refuse;
 use idempotent_core::{
     AddressError, Engine, MemoryStore,
-    adapter::{Trace, request::Caller},
+    adapter::{Trace, refuse, request::Caller},
     store::Store,
 };
 use serde::Serialize;

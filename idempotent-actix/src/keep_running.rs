@@ -4,7 +4,6 @@ use std::future::{Ready, ready};
 
 use actix_web::dev::{Service, ServiceRequest, Transform};
 use futures::{FutureExt, future::LocalBoxFuture};
-use tracing::Span;
 
 use crate::{context::Context, detach::Detachable};
 
@@ -52,6 +51,6 @@ impl<S: Service<ServiceRequest, Future: 'static>> Service<ServiceRequest> for Ke
 
     fn call(&self, request: ServiceRequest) -> Self::Future {
         let context = Context::shared_with(request.request());
-        Detachable::new(context, Span::none(), |_| self.service.call(request)).boxed_local()
+        Detachable::new(context, |_| self.service.call(request)).boxed_local()
     }
 }

@@ -3,7 +3,7 @@
 //! [`Prepared::serve`] hands a request's identity to the engine's driver, with the handler as its
 //! work, and turns the driver's answer into a response.
 
-use std::{panic::AssertUnwindSafe, rc::Rc};
+use std::{panic::AssertUnwindSafe, pin::pin, rc::Rc};
 
 use actix_web::{HttpRequest, HttpResponse};
 use futures::FutureExt;
@@ -11,6 +11,7 @@ use idempotent_core::{
     Attempt, Disposition, RefusalCode,
     adapter::{self, Answer, Ending, Finding, Policy, Response, Trace, Work, request::Identity},
 };
+use tracing::Instrument;
 
 use crate::{
     context::Context,
@@ -87,11 +88,15 @@ impl Prepared {
         let (service, keeping) = (self.service(), self.keeping);
         let mut handler = HandlerWork { door, context, service, keeping, output: None };
         let engine = &self.idempotency.settings.engine;
-        let answer = adapter::drive(engine, &self.policy, identity, &mut handler, trace).await;
+        let answer = {
+            // Pinned here, so that the span's wrapper does not move it.
+            let drive = pin!(adapter::drive(engine, &self.policy, identity, &mut handler));
+            drive.instrument(trace.span.clone()).await
+        };
         if answer.as_ref().is_err_and(|it| it.code() == RefusalCode::CallerMismatch)
             && let Some(request) = handler.door.request()
         {
-            self.warn_of_other_caller(request, identity);
+            trace.span.in_scope(|| self.warn_of_other_caller(request, identity));
         }
         let answer = answer?;
         let is_freed = matches!(answer, Answer::Ran(Disposition::Free));

@@ -4,11 +4,13 @@ use std::rc::Rc;
 
 use actix_web::{HttpRequest, HttpResponse};
 use compact_str::CompactString;
-use idempotent_core::adapter::{identify, refuse};
 use idempotent_core::{
     Refusal,
-    adapter::request::{
-        BodyHasher, Caller, Digest, Fingerprint, Identity, Key, Note, Request, business_key_of,
+    adapter::{
+        identify, refuse,
+        request::{
+            BodyHasher, Caller, Digest, Fingerprint, Identity, Key, Note, Request, business_key_of,
+        },
     },
 };
 use serde::Serialize;
@@ -205,8 +207,8 @@ impl RouteValues {
         if !has_caller {
             let own = has_own_key.then_some(&named.key);
             let key = KeyFacts { is_guessable: named.is_guessable(), header, own };
-            named.credentials = Some(service.credentials.of(request, key)?);
-            named.earlier_credentials = Some(service.credentials.earlier(request, header));
+            let [current, earlier] = service.credentials.of(request, key)?;
+            (named.credentials, named.earlier_credentials) = (Some(current), Some(earlier));
             named.login = credentials::login(request);
         }
         Ok(Some(named))

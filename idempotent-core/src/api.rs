@@ -200,11 +200,12 @@ impl Engine {
         F: Future<Output = Result<T, E>>,
     {
         self.admin.readers.learn::<T>(job.operation());
-        let (trace, mut task) = (Trace::start(), Closure::new(work));
-        let answer = match job.identify(&self.core.records.prefix) {
+        let (identity, mut task) = (job.identify(&self.core.records.prefix), Closure::new(work));
+        let trace = Trace::start(identity.as_ref().ok());
+        let answer = match identity {
             Ok(identity) => {
                 let driver = Driver::new(&self.core, &job.policy, &mut task);
-                driver.drive(Some(&identity), &trace).instrument(trace.span.clone()).await
+                driver.drive(Some(&identity)).instrument(trace.span.clone()).await
             }
             Err(refusal) => Err(refusal),
         };

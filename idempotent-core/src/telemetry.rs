@@ -3,7 +3,7 @@
 
 use tracing::{Level, Span, field::Empty, level_filters::LevelFilter};
 
-use crate::{Refusal, store::RecordId};
+use crate::{Refusal, request::Identity, store::RecordId};
 
 /// Without a subscriber, `tracing` would hand each field and each poll to the `log` crate.
 pub(crate) fn if_wanted(span: impl FnOnce() -> Span) -> Span {
@@ -13,16 +13,17 @@ pub(crate) fn if_wanted(span: impl FnOnce() -> Span) -> Span {
 /// The span around one request or job, and how it was answered.
 #[derive(Clone)]
 pub struct Trace {
-    /// The engine fills in its fields.
+    /// The work runs inside it.
     pub span: Span,
 }
 
 impl Trace {
-    /// For a request or a job.
-    pub fn start() -> Self {
-        let span = if_wanted(|| {
-            tracing::info_span!("idempotent", operation = Empty, record = Empty, outcome = Empty)
-        });
+    /// For a request or a job. `identity` is `None` if it has no key, or was refused before it had one.
+    pub fn start(identity: Option<&Identity>) -> Self {
+        let id = identity.map(|identity| &identity.key.id);
+        let (operation, record) = (id.map(RecordId::operation), id.map(tracing::field::debug));
+        let span =
+            if_wanted(|| tracing::info_span!("idempotent", operation, record, outcome = Empty));
         Self { span }
     }
 

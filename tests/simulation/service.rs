@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use idempotent_core::{
     Attempt, Engine, OnUnknown, Refusal, RefusalCode, Task,
     adapter::{
-        Answer, Ending, Finding, Policy, Response, Trace, Work, drive, identify,
+        Answer, Ending, Finding, Policy, Response, Work, drive, identify,
         request::{Caller, Fingerprint, Key, Request},
     },
 };
@@ -135,9 +135,9 @@ impl Service {
             business_key: self.world.plan.business_keys.then_some([7; 32]),
             ..Request::new(ask.work.into(), Caller::default(), key, body)
         };
-        let (identity, trace) = (identify(&self.engine, request), Trace::start());
+        let identity = identify(&self.engine, request);
         let mut handler = Handler { service: self, asker, outcome: None };
-        match drive(&self.engine, &self.policy, Some(&identity), &mut handler, &trace).await? {
+        match drive(&self.engine, &self.policy, Some(&identity), &mut handler).await? {
             Answer::Replayed(response) => {
                 history.lock().replayed(&asker, serde_json::from_slice(response.body()?).unwrap());
                 Ok(Reply::Replayed)

@@ -3,12 +3,11 @@
 
 use std::sync::LazyLock;
 
-use actix_web::http::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderName, HeaderValue};
+use actix_web::http::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderValue};
 use aho_corasick::AhoCorasick;
 use compact_str::CompactString;
 
 pub(super) const CLIENT_CERTIFICATES: &str = "x-forwarded-client-cert";
-pub(super) const X_ORIGINAL_HOST: HeaderName = HeaderName::from_static("x-original-host");
 
 /// Finds any of some words, in any letter case.
 pub(super) type Words = LazyLock<Option<AhoCorasick>>;
@@ -102,17 +101,6 @@ pub(super) fn cookies(headers: &HeaderMap, counts: impl Fn(&str) -> bool) -> Vec
     let mut cookies = Vec::from_iter(all.filter(counts));
     cookies.sort_by_key(|cookie| name(cookie));
     cookies
-}
-
-/// The first host in a line, without its port. `None` for an address, which names a server and no
-/// tenant.
-pub(super) fn host_name(host: &str) -> Option<Vec<u8>> {
-    let end = host.bytes().position(|byte| matches!(byte, b':' | b',')).unwrap_or(host.len());
-    let name = host.get(..end)?.trim_ascii().trim_end_matches('.');
-    let is_address = name.starts_with('[')
-        || name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'))
-        || name.eq_ignore_ascii_case("localhost");
-    (!is_address).then(|| name.to_ascii_lowercase().into())
 }
 
 pub(super) fn split_outside_quotes(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {

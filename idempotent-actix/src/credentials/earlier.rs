@@ -1,16 +1,16 @@
 //! The credentials as 0.2.0 reads them. It may run beside this version, and compares only these.
 //! Its own records hold no others.
 
-use actix_web::{
-    HttpRequest,
-    http::header::{FORWARDED, HOST, HeaderMap, X_FORWARDED_HOST},
-};
+use actix_web::http::header::HeaderMap;
 use idempotent_core::adapter::request::Fingerprint;
 use smallvec::SmallVec;
 
-use super::common::{
-    CLIENT_CERTIFICATES, CSRF, WHO, Words, X_ORIGINAL_HOST, cookies, has, has_bearer, host_name,
-    is_beside_stable_id, is_credential_cookie, joined, split_outside_quotes, words,
+use super::{
+    common::{
+        CLIENT_CERTIFICATES, CSRF, WHO, Words, cookies, has, has_bearer, is_beside_stable_id,
+        is_credential_cookie, joined, split_outside_quotes, words,
+    },
+    hosts::Hosts,
 };
 
 static EACH_REQUEST: Words =
@@ -18,13 +18,13 @@ static EACH_REQUEST: Words =
 
 /// `declared` says whether the service's own list has a header, and is `None` where it has no list.
 pub(super) fn of(
-    request: &HttpRequest,
+    headers: &HeaderMap,
+    hosts: &Hosts<'_>,
     key_header: Option<&str>,
     declared: impl Fn(&str) -> Option<bool>,
 ) -> Fingerprint {
-    let headers = request.headers();
     let is_key = |name: &str| key_header.is_some_and(|key| key.eq_ignore_ascii_case(name));
-    let host = if declared("host").unwrap_or(true) { host(request) } else { None };
+    let host = if declared("host").unwrap_or(true) { hosts.earlier_name() } else { None };
     let mut parts = SmallVec::<[(&str, &[u8]); 4]>::new();
     for (name, line) in headers {
         let (name, line) = (name.as_str(), line.as_bytes());
@@ -44,15 +44,6 @@ pub(super) fn of(
     parts.extend(host.as_deref().map(|host| ("host", host)));
     parts.sort_by_key(|(name, _)| *name);
     Fingerprint::of_headers(parts.iter().copied())
-}
-
-fn host(request: &HttpRequest) -> Option<Vec<u8>> {
-    let first = |name| request.headers().get_all(name).find_map(|line| line.to_str().ok());
-    if first(FORWARDED).is_some() {
-        return host_name(request.connection_info().host());
-    }
-    let host = [X_FORWARDED_HOST, X_ORIGINAL_HOST, HOST].into_iter().find_map(first);
-    host_name(host.or_else(|| request.uri().host())?)
 }
 
 fn is_credential(name: &str, headers: &HeaderMap) -> bool {

@@ -10,8 +10,10 @@ use actix_web::{
     http::header::{ACCEPT_ENCODING, CONTENT_ENCODING},
 };
 use futures::{FutureExt, TryFutureExt, future::LocalBoxFuture};
-use idempotent_core::adapter::refuse;
-use idempotent_core::{Attempt, adapter::Trace};
+use idempotent_core::{
+    Attempt,
+    adapter::{Trace, refuse},
+};
 
 use crate::{
     context::Context,
@@ -88,20 +90,18 @@ where
             let passed = self.0.service.call(request);
             return passed.map_ok(ServiceResponse::map_into_boxed_body).boxed_local();
         }
-        let trace = Trace::start();
         match self
             .0
             .check_formerly(request.request())
             .and_then(|()| Context::attach(request.request()))
         {
             Ok(context) => {
-                let (inner, span) = (self.0.clone(), trace.span.clone());
-                let protected =
-                    |context| async move { inner.protect(request, context, trace).await };
-                Detachable::new(context, span, protected).boxed_local()
+                let inner = self.0.clone();
+                let protected = |context| async move { inner.protect(request, context).await };
+                Detachable::new(context, protected).boxed_local()
             }
             Err(refusal) => {
-                let response = respond(refusal.into(), request.request(), &trace);
+                let response = respond(refusal.into(), request.request(), &Trace::start(None));
                 ready(Ok(request.into_response(response))).boxed_local()
             }
         }
@@ -133,7 +133,6 @@ where
         &self,
         mut request: ServiceRequest,
         context: Rc<Context>,
-        trace: Trace,
     ) -> Result<ServiceResponse, Error> {
         let Settings { options, fills, recover, .. } = &self.settings;
         let (head, payload) = request.parts_mut();
@@ -144,6 +143,8 @@ where
             Ok((route.identify(head, options, prepared.service(), tap).await?, prepared))
         };
         let prepared = prepared.await;
+        let trace =
+            Trace::start(prepared.as_ref().ok().and_then(|(identity, _)| identity.as_ref()));
         let mut door =
             Wrapped { inner: self, context: &context, holds: false, at: At::Waiting(request) };
         let served = match prepared {

@@ -1,8 +1,10 @@
 //! The key in a request's headers.
 
 use actix_web::{HttpRequest, http::header::HeaderName};
-use idempotent_core::adapter::refuse;
-use idempotent_core::{Refusal, RefusalCode, adapter::request::Key};
+use idempotent_core::{
+    Refusal, RefusalCode,
+    adapter::{refuse, request::Key},
+};
 
 use crate::header::KEY_HEADERS;
 

@@ -12,8 +12,10 @@ use actix_web::{
     web::{Bytes, BytesMut},
 };
 use futures::{FutureExt, StreamExt, stream};
-use idempotent_core::adapter::refuse;
-use idempotent_core::{Refusal, RefusalCode, adapter::Response};
+use idempotent_core::{
+    Refusal, RefusalCode,
+    adapter::{Response, refuse},
+};
 use tokio::time::Instant;
 
 use crate::{header::IDEMPOTENT_REPLAYED, options::Keeping};

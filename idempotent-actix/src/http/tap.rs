@@ -17,8 +17,10 @@ use actix_web::{
     web::Bytes,
 };
 use futures::{Stream, StreamExt};
-use idempotent_core::adapter::refuse;
-use idempotent_core::{Refusal, RefusalCode, adapter::request::BodyHasher};
+use idempotent_core::{
+    Refusal, RefusalCode,
+    adapter::{refuse, request::BodyHasher},
+};
 use tokio::sync::Semaphore;
 
 use super::{refusal::Stop, spool::Spool};

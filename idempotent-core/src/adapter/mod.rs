@@ -3,7 +3,7 @@
 //! | For | It has |
 //! |---|---|
 //! | Naming a request | [`request`], then [`identify`] |
-//! | Serving it | [`drive`], with a [`Policy`], the handler as [`Work`], and a [`Trace`] |
+//! | Serving it | [`drive`], with a [`Policy`], and the handler as [`Work`], inside a [`Trace`] |
 //! | Refusing it | [`refuse`] |
 //! | Jobs and tasks | [`admit`] and [`declare`] |
 //! | The `Transaction` extractor | `transaction` |
@@ -103,9 +103,8 @@ pub fn drive<'a>(
     policy: &'a Policy,
     identity: Option<&'a Identity>,
     work: &'a mut impl Work,
-    trace: &'a Trace,
 ) -> impl Future<Output = Result<Answer, Refusal>> {
-    Driver::new(&engine.core, policy, work).drive(identity, trace)
+    Driver::new(&engine.core, policy, work).drive(identity)
 }
 
 /// Whether a step or the transaction gave the work a refusal that cuts it short.

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use super::{
     Admin,
     describe::{Described, describe, look_at, overdue_tasks, read_each},
-    status::Unfinished,
+    status::{Unfinished, WaitsFor},
     sweep::{self, Asker},
 };
 use crate::{
@@ -18,10 +18,11 @@ use crate::{
         Records,
         entries::{About, HOLDS, KINDS, Lists},
         index::STRANDED_AFTER,
+        signals::ticket_of,
     },
     store::{
-        Listing, Purpose, StoreError,
-        index::{Entry, List, Op, due_in},
+        Listing, Purpose, RecordId, StoreError,
+        index::{DueIn, Entry, List, Op, due_in},
     },
 };
 
@@ -46,18 +47,33 @@ pub(crate) fn watched(admin: &Admin) -> Described<'_> {
         let mut all =
             of_list(records, Entry::first_of(HOLDS)).chain(overdue_tasks(records)).boxed();
         for (list, _) in kinds(admin).await?.into_iter().filter(|(_, is_taken)| !is_taken) {
-            let (Lists { first, waited, .. }, limit) = (Lists::of(list), -due_in(STRANDED_AFTER));
-            // Those that sleep may be millions, so only the records of those that are due are read.
-            let woken = records.index().entries(Entry::first_of(waited));
-            let woken = woken.try_filter(move |(_, due_in)| ready(*due_in < limit));
-            let woken = read_each(woken, move |(entry, _)| look_at(records, entry));
-            let tasks = of_list(records, Entry::first_of(first)).chain(woken);
-            let stranded = move |task: Unfinished| ready(Ok(task.stranded_if_due_before(limit)));
-            all = all.chain(tasks.try_filter_map(stranded)).boxed();
+            all = all.chain(stranded(records, Lists::of(list))).boxed();
         }
         Ok::<_, StoreError>(once_each(all))
     };
     choose.try_flatten_stream().boxed()
+}
+
+/// Of a name that no server takes, the tasks that have been due for a while, or have their signal.
+fn stranded(records: &Records, lists: Lists) -> Described<'_> {
+    let limit = -due_in(STRANDED_AFTER);
+    // Those that sleep may be millions, so only the records of those that are due are read.
+    let woken = records.index().entries(Entry::first_of(lists.waited));
+    let woken = woken.try_filter(move |(_, due_in)| ready(*due_in < limit));
+    let woken = read_each(woken, move |(entry, _)| look_at(records, entry));
+    let tasks = of_list(records, Entry::first_of(lists.first)).chain(woken);
+    let bells = records.index().entries(Entry::first_of(lists.signals));
+    let signalled = read_each(bells, move |(bell, _)| async move {
+        let id = RecordId::from_hash(&records.prefix, bell.hash);
+        let task = describe(records, &id, records.get(&id).await).await?;
+        let is_for_it = |task: &Unfinished| matches!(task.waits_for(), Some(WaitsFor::Signal(name)) if ticket_of(name) == bell.ticket);
+        // Its own time is still its wait's limit.
+        Ok(task.filter(is_for_it).and_then(|task| task.stranded_if_due_before(DueIn::MAX)))
+    });
+    tasks
+        .try_filter_map(move |task| ready(Ok(task.stranded_if_due_before(limit))))
+        .chain(signalled)
+        .boxed()
 }
 
 /// False where the store must be walked instead.

@@ -190,8 +190,8 @@ impl Attempt {
     /// its top, and skips its saved steps and this wait. A time over 3650 days counts as that.
     ///
     /// # Errors
-    /// `not-configured` in a handler or a job, or after the transaction has begun. Otherwise as
-    /// [`step`](Self::step). Inside a step, or beside another wait, it does not return: the task is held.
+    /// `not-configured` in a handler or a job. Otherwise as [`step`](Self::step). The task is held if it
+    /// waits inside a step, beside another wait or in its transaction, or drops a wait, as `select` does.
     pub async fn sleep(&self, name: &str, time: Duration) -> Result<(), Refusal> {
         self.wait_for(Wait::Sleep(name.to_owned()), time).await.map(drop)
     }
@@ -243,7 +243,7 @@ impl Attempt {
     async fn wait_for(&self, wait: Wait, time: Duration) -> Result<Bytes, Refusal> {
         let waited = async {
             waits::check(&self.lease, current_step().is_some()).await?;
-            if let (_, Some(saved)) = self.enter(wait.name(), Role::Branch)? {
+            if let (_, Some(saved)) = self.enter(wait.name(), Role::Wait)? {
                 return Ok(saved);
             }
             Err(waits::leave_for(&self.lease, wait, time).await)
@@ -308,13 +308,16 @@ impl Attempt {
         if live.phase != Phase::Running {
             return Err(Refusal::new(RefusalCode::InProgress));
         }
+        if let Some(fix) = live.pause.slip {
+            return Err(Refusal::not_configured(fix));
+        }
         // A saved step would outlive the rollback of the writes that it follows.
         if self.lease.transaction.has_begun() {
             return Err(Refusal::not_configured("run every step before the transaction begins"));
         }
         let (stage, saved) = live.steps.enter(name, role, &mut live.draft.steps)?;
         let is_nested = current_step().is_some();
-        if stage == Stage::Starting && !is_nested {
+        if stage == Stage::Starting && !is_nested && role != Role::Wait {
             name.clone_into(&mut live.steps.last_begun);
         }
         Ok((Visit { lease: &self.lease, name, stage, is_nested }, saved))

@@ -28,7 +28,7 @@ use crate::{
     records::MAX_RACES,
     request::{Identity, Target},
     store::{Action, Purpose, RecordId, StoreError, Stored},
-    telemetry::{self, Trace},
+    telemetry,
 };
 
 /// A handler or a job. It keeps its own output, and tells the driver only what bears on the key.
@@ -39,6 +39,11 @@ pub trait Work {
 
     /// Does the work.
     async fn run(&mut self, attempt: &Attempt) -> Ending;
+
+    /// For a task whose work was dropped at a wait, after a step of it had called `retry_after`.
+    fn turned_away(&mut self, _attempt: &Attempt) -> Ending {
+        Ending::Errored
+    }
 
     /// What to store of the output of `run`, or of what `recover` found.
     async fn result(&mut self) -> Response;
@@ -99,18 +104,12 @@ impl<'a, W: Work> Driver<'a, W> {
     }
 
     /// `identity` is `None` for a request that has no key and needs none.
-    pub async fn drive(
-        mut self,
-        identity: Option<&'a Identity>,
-        trace: &Trace,
-    ) -> Result<Answer, Refusal> {
+    pub async fn drive(mut self, identity: Option<&'a Identity>) -> Result<Answer, Refusal> {
         self.policy.validate()?;
         let Some(identity) = identity else {
             self.admission = self.core.keeper.admit(self.policy);
             return self.run_unprotected(None, "no-key").await;
         };
-        trace.span.record("operation", identity.key.id.operation());
-        trace.span.record("record", tracing::field::debug(&identity.key.id));
         loop {
             let (claims, start) = match self.claim_or_wait(identity).await {
                 Ok(Taken::Claimed(claimed)) => claimed,
@@ -324,7 +323,9 @@ impl<'a, W: Work> Driver<'a, W> {
             let work = pin!(current::within(attempt.lease.clone(), self.attempt(&attempt, start)));
             if may_be_cut {
                 match select(work, Box::pin(waits::until_stopped(&attempt.lease))).await {
-                    Either::Left((worked, _)) => Ok(worked),
+                    Either::Left((worked, _)) => {
+                        waits::stop_for_slip(&attempt.lease).map_or(Ok(worked), Err)
+                    }
                     Either::Right((stop, _)) => Err(stop),
                 }
             } else {
@@ -334,6 +335,7 @@ impl<'a, W: Work> Driver<'a, W> {
         let worked = match worked {
             Ok(worked) => worked,
             Err(Stop::Paused) => Ok((Finding::NotDone, Ending::Paused)),
+            Err(Stop::TurnedAway) => Ok((Finding::NotDone, self.work.turned_away(&attempt))),
             Err(Stop::Cut(cut)) => return Err(Box::pin(cancel(guard, cut)).await),
         };
         let (ending, fate, answer) = match worked? {

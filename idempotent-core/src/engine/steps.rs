@@ -20,6 +20,8 @@ pub(crate) enum Role {
     Branch,
     /// It does the same either way, so the step may run again.
     Independent,
+    /// It is a wait, which has no work that could fail.
+    Wait,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,7 +87,7 @@ impl Steps {
             let cause = anyhow::anyhow!("the step `{name}` follows one that could not be saved");
             return Err(Refusal::caused(RefusalCode::StoreUnavailable, cause));
         }
-        let counts = |step: &&Step| role == Role::Branch || !step.has_failed();
+        let counts = |step: &&Step| role != Role::Independent || !step.has_failed();
         let earlier = saved.iter().find(|step| step.name == name).filter(counts);
         let is_full = saved.len().max(self.reached.len()) >= MAX_STEPS;
         let stage = match (self.reached.iter().find(|(reached, _)| reached == name), earlier) {
@@ -116,7 +118,7 @@ impl Steps {
             self.independent.push(name.to_owned());
         }
         if stage == Stage::Starting {
-            self.keep_failures(saved);
+            self.keep_failures(role, saved);
             if let Some(excuse) = &mut self.excuse {
                 excuse.is_latest = false;
                 excuse.steps.retain(|excused| excused != name);
@@ -125,11 +127,14 @@ impl Steps {
         Ok((stage, result))
     }
 
-    /// The work takes another branch, so the steps that have failed must fail in every retry.
-    fn keep_failures(&mut self, saved: &mut Vec<Step>) {
+    /// The work takes another branch, so the steps that have failed must fail in every retry. One that
+    /// was only turned away is tried again before any wait.
+    fn keep_failures(&mut self, next: Role, saved: &mut Vec<Step>) {
         let failed = self.reached.iter().filter(|(_, stage)| *stage == Stage::Failed);
         for name in Vec::from_iter(failed.map(|(name, _)| name.clone())) {
-            self.keep_failure(name, saved);
+            if !(next == Role::Wait && self.is_excused(&name)) {
+                self.keep_failure(name, saved);
+            }
         }
     }
 
@@ -176,12 +181,16 @@ impl Steps {
         failed.map(|(name, _)| name.as_str()).filter(|name| saved.iter().all(|it| it.name != *name))
     }
 
-    /// Whether a step may have had its effect, and would run again. Unless the work `holds`, an
-    /// independent step may.
-    pub fn has_failure_to_answer(&self, saved: &[Step], holds: bool) -> bool {
-        let may_rerun =
-            |name| self.is_excused(name) || !holds && self.independent.iter().any(|it| it == name);
-        self.doubt.is_some() || !self.open_failures(saved).all(may_rerun)
+    /// Whether a step has failed, and the next attempt would run it again.
+    pub fn has_open_failure(&self, saved: &[Step]) -> bool {
+        self.doubt.is_some() || self.open_failures(saved).next().is_some()
+    }
+
+    /// Whether a step has given the work an error.
+    pub fn has_any_failed(&self) -> bool {
+        let has_failed =
+            |(_, stage): &(_, Stage)| matches!(stage, Stage::Failed | Stage::Unconfirmed);
+        !self.refused.is_empty() || self.reached.iter().any(has_failed)
     }
 
     /// Whether each step that it has reached, other than this one, has its result or failure for good.

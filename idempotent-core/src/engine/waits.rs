@@ -28,6 +28,8 @@ use crate::{Disposition, Refusal, policy::MAX_TIME, record::Wait, records::signa
 pub(super) enum Stop {
     Cut(Cut),
     Paused,
+    /// A step beside a wait was turned away, and is tried again first.
+    TurnedAway,
 }
 
 /// Returns once the work must be dropped.
@@ -40,7 +42,7 @@ pub(super) async fn until_stopped(lease: &Lease) -> Stop {
 
 /// Has the driver end the attempt for this wait. It returns only if the store cannot be asked.
 pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> Refusal {
-    let (start, _calling) = (Instant::now(), begin_call(lease).await);
+    let (start, mut calling) = (Instant::now(), begin_call(lease).await);
     let has_signal = match &wait {
         Wait::Signal(name) => has_mail(lease, name).await,
         Wait::Sleep(_) => Ok(false),
@@ -48,18 +50,33 @@ pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> Refu
     let until = match has_signal {
         Ok(true) => start,
         Ok(false) => start + time.min(MAX_TIME),
-        Err(refusal) => return refusal,
+        Err(refusal) => {
+            calling.has_returned = true;
+            return refusal;
+        }
     };
     lease.live.lock().pause.stage = Stage::Wanted(wait, until);
     pending().await
 }
 
 /// Takes a wait back if the work drops it.
-struct Calling<'a>(&'a Lease);
+struct Calling<'a> {
+    lease: &'a Lease,
+    has_returned: bool,
+}
 
 impl Drop for Calling<'_> {
+    /// A wait can never win a `select`, so the work would go on as if no signal had come. After a
+    /// step's error, as under `try_join`, it was not in a race.
     fn drop(&mut self) {
-        self.0.live.lock().pause.stage = Stage::None;
+        let LeaseState { pause, steps, .. } = &mut *self.lease.live.lock();
+        pause.stage = Stage::None;
+        if !(self.has_returned || steps.has_any_failed() || std::thread::panicking()) {
+            pause.slip.get_or_insert(
+                "a wait was dropped, as by `select` or a timeout, which it can never win: await it, \
+                 and give a signal its limit",
+            );
+        }
     }
 }
 
@@ -79,6 +96,10 @@ pub(super) async fn check(lease: &Arc<Lease>, is_in_a_step: bool) -> Result<(), 
         note_slip(lease, fix);
         return refuse(fix);
     }
+    if lease.transaction.has_begun() {
+        note_slip(lease, "a wait cannot be inside the transaction: wait first, then begin it");
+        return pending().await;
+    }
     if is_in_a_step {
         note_slip(lease, "a wait cannot be inside a step: call it between two steps");
         return pending().await;
@@ -96,7 +117,7 @@ async fn begin_call(lease: &Lease) -> Calling<'_> {
         );
         return pending().await;
     }
-    Calling(lease)
+    Calling { lease, has_returned: false }
 }
 
 fn note_slip(lease: &Lease, fix: &'static str) {
@@ -111,22 +132,31 @@ async fn has_mail(lease: &Lease, name: &str) -> Result<bool, Refusal> {
     Ok(patience::call(lease.is_task(), || mailbox.read()).await?.is_some())
 }
 
+/// Holds a task that has misused a wait, whatever its work has returned.
+pub(super) fn stop_for_slip(lease: &Lease) -> Option<Stop> {
+    let LeaseState { pause, overruled, .. } = &mut *lease.live.lock();
+    let fix = pause.slip?;
+    *overruled = Some(Disposition::Hold);
+    Some(Stop::Cut(Cut::BadWait(fix)))
+}
+
 /// Returns once the work wants to wait and no step is under way. It must be polled after the work,
 /// each time that the work is.
 fn until_paused(lease: &Lease) -> impl Future<Output = Stop> {
     poll_fn(|context| {
-        let LeaseState { pause, steps, draft, overruled, .. } = &mut *lease.live.lock();
-        if let Some(fix) = pause.slip {
-            *overruled = Some(Disposition::Hold);
-            return Poll::Ready(Stop::Cut(Cut::BadWait(fix)));
+        if let Some(stop) = stop_for_slip(lease) {
+            return Poll::Ready(stop);
         }
+        let is_turned_away = deferral(lease).is_some();
+        let LeaseState { pause, steps, draft, .. } = &mut *lease.live.lock();
         match &pause.stage {
             Stage::Wanted(..) if steps.has_one_under_way() => {}
             // It would run again after the wait: uncounted, and perhaps with its key forgotten.
-            Stage::Wanted(..)
-                if steps.has_failure_to_answer(&draft.steps, lease.policy.holds()) =>
-            {
-                return Poll::Ready(Stop::Cut(Cut::BadWait("a step failed beside a wait")));
+            Stage::Wanted(..) if steps.has_open_failure(&draft.steps) => {
+                return Poll::Ready(match is_turned_away {
+                    true => Stop::TurnedAway,
+                    false => Stop::Cut(Cut::BadWait("a step failed beside a wait")),
+                });
             }
             Stage::Wanted(wait, until) => {
                 let left = until.saturating_duration_since(Instant::now());

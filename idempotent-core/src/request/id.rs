@@ -97,6 +97,6 @@ impl RecordId {
 
 impl fmt::Debug for RecordId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name())
+        f.write_str(str::from_utf8(self.name_bytes()).unwrap_or_default())
     }
 }

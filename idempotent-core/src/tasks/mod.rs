@@ -22,3 +22,4 @@ mod submit;
 pub(crate) mod task;
 mod wait;
 mod wake;
+mod work;

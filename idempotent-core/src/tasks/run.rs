@@ -3,14 +3,13 @@
 //! All up to the claim happens beside the threads for tasks, any of which may be blocked.
 
 use std::{
-    any::Any,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use futures::{FutureExt, future::select};
+use futures::future::select;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -20,24 +19,19 @@ use tracing::{Instrument, Span};
 
 use super::{
     decide::{self, Due, Reading, SUSPECTS_AT_ONCE},
-    kind::{Failure, Kind},
+    kind::Kind,
     place::Place,
     wake,
+    work::Attempted,
 };
 use crate::{
-    Disposition,
     engine::{
-        attempt::Attempt,
         claim::Over,
-        decide::{
-            Ending, Start,
-            task::{Cause, defer},
-        },
-        driver::{Driver, Finding, Started, Work, claim_task},
+        decide::{Ending, Start, task::Cause},
+        driver::{Driver, Started, claim_task},
         guard::LeaseGuard,
-        transaction, waits,
     },
-    record::{Fit, Record, Response, TaskState, holders_id, new_token},
+    record::{Fit, Record, TaskState, holders_id, new_token},
     records::entries::{About, Lists, entry_for, entry_of_failing},
     request::{Identity, Target, name::Hash},
     store::{
@@ -327,8 +321,7 @@ impl Claimed {
         trace.span.follows_from(&cause);
         drop(cause);
         let input = claim.task.as_ref().map_or(&[][..], |task| &task.input);
-        let mut work =
-            Attempted { kind: &kind, input, result: None, error: None, has_erred: false };
+        let mut work = Attempted::new(&kind, input);
         let attempt = async {
             lease.make_sure("start").await?;
             Driver::new(&kind.core, &kind.policy, &mut work).run(guard, Start::Run).await
@@ -372,68 +365,4 @@ fn identity_of(found_as: &RecordId, record: &Record) -> Option<Identity> {
     let secret = id.source()?.secret;
     let key = Target { id, secret, checks, marks: record.marks, business_key: None };
     Some(Identity { key, business: None, note: record.note.clone() })
-}
-
-/// A task's work, as the driver takes it.
-struct Attempted<'a> {
-    kind: &'a Kind,
-    input: &'a [u8],
-    result: Option<Response>,
-    /// Set if the attempt has failed.
-    error: Option<String>,
-    /// Whether it has failed, or was turned away.
-    has_erred: bool,
-}
-
-impl Work for Attempted<'_> {
-    async fn recover(&mut self, _: &Attempt) -> Finding {
-        Finding::Unknown
-    }
-
-    async fn run(&mut self, attempt: &Attempt) -> Ending {
-        if self.kind.policy.reserves_connection
-            && let Err(refusal) = transaction::reserve(&attempt.lease).await
-        {
-            attempt.lease.note_error(&refusal.to_string());
-            return Ending::NeverRan;
-        }
-        let work = async { (self.kind.run)(attempt.clone(), self.input).await };
-        let (ending, error) = match AssertUnwindSafe(work).catch_unwind().await {
-            Ok(Ok(result)) => {
-                self.result = Some(result);
-                return Ending::Succeeded;
-            }
-            Ok(Err(Failure::Error(error))) => (Ending::Errored, error),
-            Ok(Err(Failure::ResultNotKept(cause))) => {
-                attempt.overrule(Disposition::Hold);
-                (
-                    Ending::Errored,
-                    format!("its work has ended, but its result is not kept: {cause}"),
-                )
-            }
-            Err(panic) => (Ending::Vanished, format!("it panicked: {}", message_of(&*panic))),
-        };
-        let lease = &attempt.lease;
-        self.has_erred = true;
-        // The error may quote the input, so only the record has it.
-        lease.note_error(&error);
-        if let (Ending::Errored, Some((asked, nth)), Some((id, _))) =
-            (ending, waits::deferral(lease), lease.claimed().next())
-        {
-            defer(&mut lease.live.lock().draft, self.kind.crowd.wait(asked, nth, id.hash()));
-            return Ending::Paused;
-        }
-        tracing::warn!("an attempt at a task failed");
-        self.error = Some(error);
-        ending
-    }
-
-    async fn result(&mut self) -> Response {
-        self.result.clone().unwrap_or_else(|| Response::unavailable(200))
-    }
-}
-
-fn message_of(panic: &(dyn Any + Send)) -> &str {
-    let owned = panic.downcast_ref::<String>().map(String::as_str);
-    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default()
 }

@@ -43,10 +43,14 @@ pub(super) async fn to(
     let request = Request::new(kind.name.clone(), caller, key, fingerprint);
     let task = request.identify(&records.prefix).key;
     kind.announce().await?;
+    let mailbox = Mailbox::of(records, &task.id, name)?;
     if let Some(sent) = outcome(records.get(&task.id).await?.as_ref(), name) {
+        // An earlier value may be left. Its sender now refunds, so no later task must get it.
+        if sent == Sent::TooLate {
+            mailbox.empty().await?;
+        }
         return Ok(sent);
     }
-    let mailbox = Mailbox::of(records, &task.id, name)?;
     let mail = mailbox.send(&task, json, kind.policy.ttl).await?;
     records.check_open().await?;
     // The wait may have ended, and its mailbox been emptied, since the first look.

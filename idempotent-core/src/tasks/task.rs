@@ -125,12 +125,19 @@ where
     {
         let (task, json) =
             ((self.caller.clone()?, key_of(key)?), json_of(value, "A signal's value")?);
+        // Its task gets it inside a list, which is one level more.
+        results::read::<Vec<T>>(&[b"[", &json[..], b"]"].concat()).map_err(|_| {
+            Refusal::explained(
+                RefusalCode::RequestTooLarge,
+                "A signal's value is nested too deeply.",
+            )
+        })?;
         Ok(send::to(&self.kind, task, name, json).await?)
     }
 
     /// The result for `key`, as soon as there is one. `None` if there is none after `limit`: the
-    /// task still runs, waits or is held, or was never submitted. A task that calls this holds no
-    /// place meanwhile.
+    /// task still runs, waits or is held, or was never submitted. A task that calls this does not
+    /// count towards `concurrency` meanwhile.
     ///
     /// # Errors
     /// `stopped` if a person has stopped it; `response-unavailable` if the result was erased; `record-unreadable` if it is not an `O`;

@@ -25,10 +25,10 @@ pub(super) async fn at_its_time(
     task: &Record,
 ) -> Result<(), StoreError> {
     let Some(Wait::Signal(name)) = task.wait() else {
-        return save_wait(records, id, task, None).await.map(drop);
+        return replace(records, id, task, &decide::woken(task, None)).await.map(drop);
     };
     let mailbox = Mailbox::of(records, id, name)?;
-    deliver(records, id, task, &mailbox, mailbox.close().await?).await
+    deliver(records, id, task, &mailbox, mailbox.close().await).await
 }
 
 /// Sees to the entry that tells of a signal. Gives the task's own entry if it may now run.
@@ -44,7 +44,7 @@ pub(super) async fn for_signal(
             Signalled::Wake(signal) => {
                 let id = holders_id(&name, &task.record).unwrap_or(name.clone());
                 let mailbox = Mailbox::of(records, &id, signal)?;
-                if let Some(mail) = mailbox.read().await? {
+                if let Some(mail) = mailbox.read().await.transpose() {
                     deliver(records, &id, &task.record, &mailbox, mail).await?;
                     // The task's entry is still due at its limit. So this one stays, and
                     // comes due again after a lease, in case this server dies.
@@ -71,26 +71,30 @@ async fn deliver(
     id: &RecordId,
     task: &Record,
     mailbox: &Mailbox<'_>,
-    mail: Mail,
+    mail: Result<Mail, StoreError>,
 ) -> Result<(), StoreError> {
-    let value = match &mail {
-        Mail::Value(json) => Some(&json[..]),
-        Mail::Closed => None,
+    let woken = match mail {
+        Ok(Mail::Value(json)) => decide::woken(task, Some(&json)),
+        Ok(Mail::Closed) => decide::woken(task, None),
+        // Its attempts then fail with this error, until a server has the key or a person is told.
+        Err(error) if error.is_unreadable() => {
+            return replace(records, id, task, &decide::roused(task)).await.map(drop);
+        }
+        Err(error) => return Err(error),
     };
-    if save_wait(records, id, task, value).await? {
+    if replace(records, id, task, &woken).await? {
         let _ = mailbox.empty().await;
     }
     Ok(())
 }
 
-/// Returns false if another write came first.
-async fn save_wait(
+/// Leaves the task due at once. Returns false if another write came first.
+async fn replace(
     records: &Records,
     id: &RecordId,
-    task: &Record,
-    value: Option<&[u8]>,
+    old: &Record,
+    new: &Record,
 ) -> Result<bool, StoreError> {
-    let woken = decide::woken(task, value);
-    let replace = Action::Replace(task.revision, &woken, woken.retention);
+    let replace = Action::Replace(old.revision, new, new.retention);
     Ok(records.call(id, replace, Purpose::Finish, None).await?.changed)
 }

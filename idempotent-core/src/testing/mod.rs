@@ -84,7 +84,7 @@ impl TestStore {
     /// Makes the next attempt that saves the step `name` look as if its process had died right after.
     ///
     /// The step is saved and gives `in-progress`, no further step runs, and the lease has lapsed. It
-    /// does not see the steps of an engine that encrypts.
+    /// sees no waits, and no steps of an engine that encrypts.
     pub fn crash_after_step(&self, name: &str) {
         self.faults.lock().last_steps.push(name.to_owned());
     }

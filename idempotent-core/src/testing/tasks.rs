@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use futures::TryStreamExt;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::TestStore;
 use crate::{
@@ -14,6 +14,10 @@ use crate::{
 };
 
 const PAUSE: Duration = Duration::from_millis(1);
+/// Between two advances, the signals and children's results that are still needed are kept longer.
+const LONGEST_ADVANCE: Duration = Duration::from_hours(30 * 24);
+/// A task that waits for another's result polls for it in real time. That other may be held.
+const FOR_A_PARENT_TO_NOTICE: Duration = Duration::from_secs(2);
 
 impl Engine {
     /// For a test: runs each task that is due, and returns once all have ended, are held, or wait.
@@ -42,12 +46,27 @@ impl Engine {
     /// # Errors
     /// If the store fails.
     pub async fn finish_tasks(&self, store: &TestStore) -> Result<(), Refusal> {
+        let mut last_advance = Instant::now();
         loop {
             self.run_due_tasks().await?;
-            let Some(next) = self.next_task_due_in().await? else { return Ok(()) };
-            store.advance(Duration::from_millis(next.max(0).unsigned_abs() + 1));
+            // This is asked first, since a task that ends meanwhile may leave an entry.
+            let is_any_running = self.is_any_running();
+            match self.next_task_due_in().await? {
+                Some(next) => {
+                    let next = Duration::from_millis(next.max(0).unsigned_abs() + 1);
+                    store.advance(next.min(LONGEST_ADVANCE));
+                    last_advance = Instant::now();
+                }
+                None if is_any_running && last_advance.elapsed() < FOR_A_PARENT_TO_NOTICE => {}
+                None if self.is_idle() => return Ok(()),
+                None => {}
+            }
             sleep(PAUSE).await;
         }
+    }
+
+    fn is_any_running(&self) -> bool {
+        self.admin.board.kinds().iter().any(|kind| !kind.running.lock().is_empty())
     }
 
     /// A task that waits for another's result counts as idle, since that other may be asleep.
@@ -59,14 +78,17 @@ impl Engine {
             && has_no_errand()
     }
 
+    /// Leaves out a task that runs here, whose entry is due only because the clock has jumped.
     async fn next_task_due_in(&self) -> Result<Option<DueIn>, Refusal> {
         let mut next = None::<DueIn>;
         for kind in self.admin.board.kinds() {
             let Lists { first, waited, .. } = Lists::of(kind.list);
             for list in [first, waited] {
                 let mut entries = pin!(self.core.records.index().entries(Entry::first_of(list)));
-                while let Some((_, due_in)) = entries.try_next().await? {
-                    next = Some(next.map_or(due_in, |next| next.min(due_in)));
+                while let Some((entry, due_in)) = entries.try_next().await? {
+                    if !kind.running.lock().contains_key(&entry.hash) {
+                        next = Some(next.map_or(due_in, |next| next.min(due_in)));
+                    }
                 }
             }
         }

@@ -1,5 +1,8 @@
 //! Tasks that sleep, and that wait for a signal.
 
+mod beside;
+mod unseen;
+
 use std::{
     pin::pin,
     sync::Arc,
@@ -15,6 +18,7 @@ use idempotent_actix::{
 use idempotent_tests::{app::Server, pause, postgres::Postgres, redis::Redis, until};
 use parking_lot::Mutex;
 
+use self::beside::soon;
 use super::lifecycle::{LONG, held};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -172,6 +176,7 @@ async fn a_wait_that_cannot_be_kept_is_refused_with_its_fix() {
         match slip {
             0 => attempt.step("outer", sleep("inner")).await?,
             1 => _ = select(pin!(sleep("one")), pin!(sleep("other"))).await,
+            3 => _ = select(pin!(sleep("limit")), pin!(attempt.step("ship", soon(Ok(()))))).await,
             _ => {
                 let own = attempt.clone();
                 actix_web::rt::spawn(async move { own.sleep("apart", MINUTE).await }).await??
@@ -180,8 +185,8 @@ async fn a_wait_that_cannot_be_kept_is_refused_with_its_fix() {
         anyhow::Ok(())
     };
     let task = idempotency.task("order", work).attempts(1).start();
-    for (slip, fix) in (0..).zip(["between two steps", "one thing at a time", "by the task itself"])
-    {
+    let fixes = ["between two steps", "one thing at a time", "by the task itself", "never win"];
+    for (slip, fix) in (0..).zip(fixes) {
         task.submit(slip, &slip).await.unwrap();
         idempotency.finish_tasks(&store).await.unwrap();
         let error = status(&idempotency, "order", slip).await.last_error.unwrap();

@@ -112,12 +112,21 @@ pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     }
 }
 
+/// A task that waits no longer, and has no answer yet. Its next attempt calls the wait again.
+pub fn roused(old: &Record) -> Record {
+    let mut record = old.clone();
+    record.revision.sequence = old.revision.sequence.saturating_add(1);
+    if let Some(task) = &mut record.task {
+        task.pauses.wait = None;
+    }
+    record
+}
+
 /// A task whose wait is over, with the value of its signal if one came. It has no age, since nothing
 /// of it is in doubt.
 pub fn woken(old: &Record, value: Option<&[u8]>) -> Record {
-    let mut record = old.clone();
-    record.revision.sequence = old.revision.sequence.saturating_add(1);
-    let (name, json) = match record.task.as_mut().and_then(|task| task.pauses.wait.take()) {
+    let mut record = roused(old);
+    let (name, json) = match old.wait().cloned() {
         Some(Wait::Sleep(name)) => (name, b"null".to_vec()),
         // A list tells no value from a value of null.
         Some(Wait::Signal(name)) => {

@@ -70,7 +70,7 @@ impl Client {
         call: &'a Call<'a>,
         command: Command,
     ) -> impl Future<Output = Result<Value, StoreError>> + use<'a> {
-        send::send(self.router(), call, command)
+        send::send(self.router(), call, Arc::new(command))
     }
 
     /// Succeeds if any primary answers.

@@ -59,9 +59,8 @@ struct Sending<'a> {
 pub(super) async fn send(
     router: Arc<Router>,
     call: &Call<'_>,
-    command: Command,
+    command: Arc<Command>,
 ) -> Result<Value, StoreError> {
-    let command = Arc::new(command);
     let mut sending =
         Sending { router, call, command, retries: 0, is_asking: false, may_have_landed: false };
     let mut node = match sending.router.known_node(sending.command.key()) {
