@@ -18,6 +18,7 @@ use crate::{
     records::{
         MAX_RACES,
         entries::entry_for,
+        index,
         lookup::Lookup,
         overdue::{self, Notice},
         own,
@@ -51,12 +52,13 @@ impl Admin {
         let event = Event { record: Some(authority.name()), operation, ..self.actor.event(kind) };
         let about = Vec::from_iter(found.iter().map(|(id, _)| id.hash()));
         let intent = Intent::write(self, key, event, &about).await?;
+        index::note_work(&self.records, &self.keeper.runtime);
 
-        for (index, (id, stored)) in found.iter().enumerate() {
+        for (place, (id, stored)) in found.iter().enumerate() {
             let (new, keep) = settled(&stored.record, token, &settlement);
             let swapped = self.records.swap(id, &stored.record, &new, keep).await;
             // The authority decides who was first. A key's record that has moved on follows it.
-            if !swapped.inspect_err(|_| self.log(id, kind, "may have settled a key"))? && index == 0
+            if !swapped.inspect_err(|_| self.log(id, kind, "may have settled a key"))? && place == 0
             {
                 let was_done = intent.withdraw().await?;
                 let is_running = self.records.get(id).await?.is_some_and(|now| now.is_live());

@@ -1,6 +1,6 @@
 //! A walk through the store that enters what has no entry: what the previous release wrote, and
 //! what a crash or a failover left between a record and its entry. It reads every unfinished
-//! record, so it is made again only if some server has had work since.
+//! record, so while no server has work it is made only once a day.
 
 use std::{
     collections::BTreeSet,
@@ -40,6 +40,9 @@ const MARK: Entry = About::Sweep.entry();
 /// The pause after a sweep is this many times as long as the sweep was, within these bounds.
 const PAUSE_RATIO: u32 = 100;
 const PAUSES: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(3600)];
+
+/// It is for an entry that was lost together with the note of its work.
+const PAUSE_WHILE_QUIET: Duration = Duration::from_hours(24);
 
 /// How long after its first use of the index a process asks whether a sweep is due, and how often
 /// from then on.
@@ -96,12 +99,14 @@ pub(crate) async fn at_least_once(
     Ok(())
 }
 
-/// Whether it is known that no server has had work since the last sweep began.
+/// Whether it is known that no server has had work since the last sweep, and that was not long ago.
 async fn is_quiet(records: &Records) -> bool {
     let times = records.index().ask(Op::Read(Entry::first_of(TIMES)), Purpose::Other).await;
     let times = times.map(|it| it.entries).unwrap_or_default();
     let time_of = |about: About| Some(times.iter().find(|it| it.0 == about.entry())?.1);
-    time_of(About::Work).zip(time_of(About::SweepBegan)).is_some_and(|(work, sweep)| work < sweep)
+    time_of(About::Work)
+        .zip(time_of(About::SweepBegan))
+        .is_some_and(|(work, sweep)| work < sweep && sweep > -due_in(PAUSE_WHILE_QUIET))
 }
 
 /// For those who write to the index, so that sweeps happen where nobody reads it.

@@ -308,6 +308,7 @@ impl Attempt {
         if live.phase != Phase::Running {
             return Err(Refusal::new(RefusalCode::InProgress));
         }
+        live.pause.go_on();
         if let Some(fix) = live.pause.slip {
             return Err(Refusal::not_configured(fix));
         }

@@ -324,7 +324,8 @@ impl<'a, W: Work> Driver<'a, W> {
             if may_be_cut {
                 match select(work, Box::pin(waits::until_stopped(&attempt.lease))).await {
                     Either::Left((worked, _)) => {
-                        waits::stop_for_slip(&attempt.lease).map_or(Ok(worked), Err)
+                        let has_succeeded = matches!(worked, Ok((_, Ending::Succeeded)));
+                        waits::stop_at_end(&attempt.lease, has_succeeded).map_or(Ok(worked), Err)
                     }
                     Either::Right((stop, _)) => Err(stop),
                 }

@@ -28,6 +28,7 @@ use crate::{
     records::{
         MAX_RACES, Records,
         entries::entry_for,
+        index,
         owners::Here,
         write::{Saved, Write},
     },
@@ -423,6 +424,7 @@ impl Lease {
         if old.is_none() && !new.as_ref().is_some_and(|(record, _)| record.hold) {
             return;
         }
+        index::note_work(&self.records, &self.keeper.runtime);
         let needs_entry = new.as_ref().filter(|(record, _)| entry_for(id, record).is_some());
         let new = needs_entry.map(|(record, keep)| Stored::new(record.clone(), *keep));
         let (records, id) = (Arc::clone(&self.records), id.clone());

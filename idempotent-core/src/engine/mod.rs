@@ -25,15 +25,13 @@ pub(crate) mod waiting;
 pub(crate) mod waits;
 pub(crate) mod watch;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use self::{backlog::Backlog, keeper::Keeper, waiting::Rooms};
 use crate::{
-    records::{Records, entries::About},
-    store::{Purpose, StoreError, index::due_in},
+    records::{Records, index},
+    store::StoreError,
 };
-
-const NOTE_WORK_EVERY: Duration = Duration::from_secs(60);
 
 /// What all work on one store shares.
 #[derive(Clone)]
@@ -54,19 +52,8 @@ impl Core {
         Self { records, keeper, backlog, rooms: Arc::default(), tend_index }
     }
 
-    /// Says in the index that this server writes records that need entries. Only then can an entry
-    /// be lost, so only then is the store swept again.
     pub fn note_work(&self) {
-        if !self.records.pace.notes_of_work.takes_turn(NOTE_WORK_EVERY) {
-            return;
-        }
-        let (records, until) = (self.records.clone(), due_in(2 * NOTE_WORK_EVERY));
-        self.keeper.runtime.spawn(async move {
-            let noted = records.index().put(About::Work.entry(), until, Purpose::Other).await;
-            if noted.is_err_and(|error| error.is_outage()) {
-                records.pace.notes_of_work.give_back();
-            }
-        });
+        index::note_work(&self.records, &self.keeper.runtime);
     }
 
     /// Fails if more work could not be looked after.

@@ -13,6 +13,8 @@ pub(crate) struct Pause {
     /// The fix for a wait that cannot be kept. It ends the attempt, since an `Err` could be taken for
     /// the wait's end, as in a `select`.
     pub slip: Option<&'static str>,
+    /// Whether the work has dropped a wait. That is a slip if it then goes on, and not if it fails.
+    pub was_dropped: bool,
     /// For news from a future that the work has spawned.
     pub driver: Option<Waker>,
     /// When the time that the wait has left was last worked out.
@@ -30,6 +32,17 @@ pub(crate) enum Stage {
 }
 
 impl Pause {
+    /// Notes that the work goes on, to a step or to its result. A wait can never win a `select`, so
+    /// after one it would do so as if no signal had come.
+    pub fn go_on(&mut self) {
+        if self.was_dropped {
+            self.slip.get_or_insert(
+                "a wait was dropped, as by `select` or a timeout, which it can never win: await it, \
+                 and give a signal its limit",
+            );
+        }
+    }
+
     #[cfg(feature = "postgres")]
     pub fn is_called(&self) -> bool {
         !matches!(self.stage, Stage::None)

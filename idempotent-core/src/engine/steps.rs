@@ -186,11 +186,10 @@ impl Steps {
         self.doubt.is_some() || self.open_failures(saved).next().is_some()
     }
 
-    /// Whether a step has given the work an error.
-    pub fn has_any_failed(&self) -> bool {
-        let has_failed =
-            |(_, stage): &(_, Stage)| matches!(stage, Stage::Failed | Stage::Unconfirmed);
-        !self.refused.is_empty() || self.reached.iter().any(has_failed)
+    /// How many steps have given the work an error.
+    pub fn failures(&self) -> usize {
+        let has_failed = |it: &&(_, Stage)| matches!(it.1, Stage::Failed | Stage::Unconfirmed);
+        self.refused.len() + self.reached.iter().filter(has_failed).count()
     }
 
     /// Whether each step that it has reached, other than this one, has its result or failure for good.

@@ -62,21 +62,16 @@ pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> Refu
 /// Takes a wait back if the work drops it.
 struct Calling<'a> {
     lease: &'a Lease,
+    failures_before: usize,
     has_returned: bool,
 }
 
 impl Drop for Calling<'_> {
-    /// A wait can never win a `select`, so the work would go on as if no signal had come. After a
-    /// step's error, as under `try_join`, it was not in a race.
+    /// After a step's error, as under `try_join`, it was not in a race.
     fn drop(&mut self) {
         let LeaseState { pause, steps, .. } = &mut *self.lease.live.lock();
         pause.stage = Stage::None;
-        if !(self.has_returned || steps.has_any_failed() || std::thread::panicking()) {
-            pause.slip.get_or_insert(
-                "a wait was dropped, as by `select` or a timeout, which it can never win: await it, \
-                 and give a signal its limit",
-            );
-        }
+        pause.was_dropped |= !self.has_returned && steps.failures() <= self.failures_before;
     }
 }
 
@@ -117,7 +112,7 @@ async fn begin_call(lease: &Lease) -> Calling<'_> {
         );
         return pending().await;
     }
-    Calling { lease, has_returned: false }
+    Calling { lease, failures_before: lease.live.lock().steps.failures(), has_returned: false }
 }
 
 fn note_slip(lease: &Lease, fix: &'static str) {
@@ -132,8 +127,15 @@ async fn has_mail(lease: &Lease, name: &str) -> Result<bool, Refusal> {
     Ok(patience::call(lease.is_task(), || mailbox.read()).await?.is_some())
 }
 
-/// Holds a task that has misused a wait, whatever its work has returned.
-pub(super) fn stop_for_slip(lease: &Lease) -> Option<Stop> {
+/// For work that has returned. A task that has misused a wait is held all the same.
+pub(super) fn stop_at_end(lease: &Lease, has_succeeded: bool) -> Option<Stop> {
+    if has_succeeded {
+        lease.live.lock().pause.go_on();
+    }
+    stop_for_slip(lease)
+}
+
+fn stop_for_slip(lease: &Lease) -> Option<Stop> {
     let LeaseState { pause, overruled, .. } = &mut *lease.live.lock();
     let fix = pause.slip?;
     *overruled = Some(Disposition::Hold);

@@ -3,7 +3,7 @@
 //! An entry is written after its record and before any work begins. It is removed only by someone
 //! who has seen that the record needs nobody, or has first written the entry that it does need.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::{Stream, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -11,11 +11,14 @@ use tokio::time::Instant;
 
 use super::{
     Records,
-    entries::{HOLDS, entry_for},
+    entries::{About, HOLDS, entry_for},
 };
-use crate::store::{
-    Action, Purpose, RecordId, StoreError, Stored,
-    index::{DueIn, Entry, Indexed, Op, PAGE},
+use crate::{
+    runtime::Runtime,
+    store::{
+        Action, Purpose, RecordId, StoreError, Stored,
+        index::{DueIn, Entry, Indexed, Op, PAGE, due_in},
+    },
 };
 
 /// A task needs a person once it has been due for this long, and no server has taken its kind.
@@ -23,6 +26,8 @@ pub(crate) const STRANDED_AFTER: Duration = Duration::from_secs(60);
 
 /// How long an index that is not set up is left alone by work that can do without.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+
+const NOTE_WORK_EVERY: Duration = Duration::from_secs(60);
 
 /// When this process next does what it need not do each time.
 #[derive(Default)]
@@ -47,10 +52,25 @@ impl Every {
         is_due
     }
 
-    /// For a turn that has failed.
+    /// For a turn that may have come to nothing.
     pub fn give_back(&self) {
         *self.0.lock() = None;
     }
+}
+
+/// Says in the index that this server writes records that need entries. Such an entry may be lost,
+/// so the store is then swept again soon.
+pub(crate) fn note_work(records: &Arc<Records>, runtime: &Runtime) {
+    if !records.pace.notes_of_work.takes_turn(NOTE_WORK_EVERY) {
+        return;
+    }
+    let (records, until) = (records.clone(), due_in(2 * NOTE_WORK_EVERY));
+    runtime.spawn(async move {
+        let noted = records.index().put(About::Work.entry(), until, Purpose::Other).await;
+        if noted.is_err_and(|error| error.is_outage()) {
+            records.pace.notes_of_work.give_back();
+        }
+    });
 }
 
 /// The index of one prefix.

@@ -108,7 +108,11 @@ impl<'a> Mailbox<'a> {
 
     /// For when the task's own record says how its wait ended, or that it never will.
     pub async fn empty(&self) -> Result<(), StoreError> {
-        let Some(found) = self.records.get(&self.id).await? else { return Ok(()) };
+        let found = match self.records.get(&self.id).await {
+            Err(error) if error.is_unreadable() => Stored::outline_in(&error),
+            found => found?,
+        };
+        let Some(found) = found else { return Ok(()) };
         let delete = Action::Delete(Some(found.record.revision));
         self.records.call(&self.id, delete, Purpose::Other, None).await?;
         match entry_for(&self.id, &found.record) {

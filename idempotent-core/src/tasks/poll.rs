@@ -112,7 +112,10 @@ async fn poll(poller: Arc<Poller>) {
         }
         (core.tend_index)(core);
         let is_busy = signals.last_freed.lock().is_some_and(|at| at.elapsed() < BUSY_FOR);
-        // An outage may have been a failover, which loses the last writes.
+        // An outage may have been a failover, which loses the last entries, and the last note too.
+        if is_back {
+            core.records.pace.notes_of_work.give_back();
+        }
         if is_back || is_busy || kinds.iter().any(|kind| !kind.running.lock().is_empty()) {
             core.note_work();
         }

@@ -51,13 +51,15 @@ impl Engine {
             self.run_due_tasks().await?;
             // This is asked first, since a task that ends meanwhile may leave an entry.
             let is_any_running = self.is_any_running();
+            let last_end = *self.admin.board.signals.last_freed.lock();
+            let last_change = last_end.map_or(last_advance, |end| end.max(last_advance));
             match self.next_task_due_in().await? {
                 Some(next) => {
                     let next = Duration::from_millis(next.max(0).unsigned_abs() + 1);
                     store.advance(next.min(LONGEST_ADVANCE));
                     last_advance = Instant::now();
                 }
-                None if is_any_running && last_advance.elapsed() < FOR_A_PARENT_TO_NOTICE => {}
+                None if is_any_running && last_change.elapsed() < FOR_A_PARENT_TO_NOTICE => {}
                 None if self.is_idle() => return Ok(()),
                 None => {}
             }

@@ -99,7 +99,7 @@ impl Store for Walked {
 }
 
 #[tokio::test]
-async fn sleeping_tasks_are_swept_again_only_after_some_server_has_had_work() {
+async fn sleeping_tasks_are_swept_only_once_a_day_while_no_server_has_work() {
     const HOUR: Duration = Duration::from_hours(1);
     let walked = Walked::default();
     let put_to_sleep = async |key: u32| {
@@ -124,4 +124,6 @@ async fn sleeping_tasks_are_swept_again_only_after_some_server_has_had_work() {
     put_to_sleep(2).await;
     assert_eq!(walks_in_two_hours().await, 1);
     assert_eq!(walks_in_two_hours().await, 0);
+    walked.store.advance(24 * HOUR);
+    assert_eq!(walks_in_two_hours().await, 1);
 }

@@ -58,3 +58,36 @@ async fn it_is_tried_again_at_its_own_time_and_before_the_wait_begins() {
         assert_eq!((task.wait(1, LONG).await.unwrap(), calls.load(SeqCst)), (Some(()), 2));
     }
 }
+
+#[tokio::test]
+async fn a_dropped_wait_holds_a_task_only_if_that_goes_on_as_if_it_had_lost_a_race() {
+    let (store, idempotency) = test_service();
+    let work = async |attempt: Attempt, case: u32| {
+        let sleep = attempt.sleep("night", DAY).err_into::<anyhow::Error>();
+        let fails = || soon(Err(anyhow!("declined")));
+        match case {
+            0 => {
+                let read = async {
+                    anyhow::ensure!(attempt.number() > 1, "the database is down");
+                    Ok(())
+                };
+                try_join(sleep, read).await.map(drop)
+            }
+            1 => match try_join(sleep, attempt.step("charge", fails())).await {
+                Ok(_) => Ok(()),
+                Err(_) => attempt.step("refund", soon(Ok(()))).await,
+            },
+            _ => {
+                let _ = attempt.step("first provider", fails()).await;
+                select(pin!(sleep), pin!(attempt.step("ship", soon(Ok(()))))).await;
+                attempt.step("mail", soon(Ok(()))).await
+            }
+        }
+    };
+    let task = idempotency.task("order", work).ttl(30 * DAY).start();
+    task.submit_all((0..3).map(|case| (case, case))).await.unwrap();
+    idempotency.finish_tasks(&store).await.unwrap();
+    for (case, state) in (0..).zip([KeyState::Succeeded, KeyState::Succeeded, KeyState::Unknown]) {
+        assert_eq!(status(&idempotency, "order", case).await.state, state, "{case}");
+    }
+}
