@@ -82,6 +82,8 @@ pub enum Commit {
     LosesReply,
     /// Its reply is lost, and it lands a while later.
     LandsLate,
+    /// It fails, and its transaction stays open for a while before it rolls back.
+    RollsBackLate,
     /// As `LosesReply`, and the database is away from then on.
     IsTheLast,
 }
@@ -139,6 +141,10 @@ impl<P: SqlPool<Transaction: 'static>> SqlPool for Flaky<P> {
                 P::commit(open).await?;
                 faults.lock().is_down = true;
             }
+            Some(Commit::RollsBackLate) => drop(tokio::spawn(async {
+                pause(300).await;
+                P::roll_back(open).await;
+            })),
             Some(Commit::LandsLate) => drop(tokio::spawn(async {
                 pause(300).await;
                 P::commit(open).await.unwrap();
@@ -165,6 +171,7 @@ pub async fn check<P: SqlPool<Transaction: 'static>>(pool: P) {
     a_store_that_forgets_gets_the_first_result(database).await;
     an_error_or_a_drop_rolls_back(database).await;
     attempts_that_overlap_share_one_commit(database).await;
+    a_receipt_that_has_not_committed_is_not_read(database, &faults).await;
     for fault in [Commit::LosesReply, Commit::LandsLate, Commit::Fails, Commit::IsTheLast] {
         let (engine, name) = (forgetful(), format!("{fault:?}"));
         faults.lock().next = Some(fault);
@@ -241,4 +248,21 @@ async fn attempts_that_overlap_share_one_commit<P: SqlPool>(database: &Database<
     let (one, other) = join(run(), run()).await;
     assert_eq!(one, other);
     assert_eq!(orders(database, "overlap").await, [one]);
+}
+
+async fn a_receipt_that_has_not_committed_is_not_read<P: SqlPool>(
+    database: &Database<P>,
+    faults: &Mutex<Faults>,
+) {
+    // Only a later attempt begins with a read.
+    let engine = forgetful();
+    let first = engine.run(Job::new("order", "open"), async |_| Err::<String, _>(())).await;
+    assert_eq!(summary(&first), "failed");
+    faults.lock().next = Some(Commit::RollsBackLate);
+    let retry = async {
+        until("the other has written its receipt", async || faults.lock().next.is_none()).await;
+        ran(place(&engine, database, "open").await)
+    };
+    let (_, run) = join(place(&forgetful(), database, "open"), retry).await;
+    assert_eq!(orders(database, "open").await, [run]);
 }

@@ -62,6 +62,11 @@ impl Dialect {
     pub(super) fn sql(self, statement: Statement) -> String {
         let text = match (statement, self) {
             (Statement::Check, _) => "SELECT id AS value FROM idempotent_receipts WHERE 1 = 0",
+            // Without the lock, READ UNCOMMITTED would give a receipt that may yet roll back.
+            (Statement::Read, Self::MySql) => {
+                "SELECT receipt AS value FROM idempotent_receipts WHERE id = ? AND expires_at >= #
+                 LOCK IN SHARE MODE"
+            }
             (Statement::Read, _) => {
                 "SELECT receipt AS value FROM idempotent_receipts WHERE id = ? AND expires_at >= #"
             }
