@@ -162,8 +162,10 @@ async fn the_file_has_no_name_and_is_gone_on_every_path() {
         let headers = "Transfer-Encoding: chunked\r\nConnection: close\r\n";
         let mut client = service.client.raw("/hold/0", "k", headers).await.unwrap();
         client.write(chunk(letter)).await;
-        until("it is in a file", async || open_files(&service, folder).len() == 1).await;
-        assert_eq!(open_files(&service, folder)[0] & 0o077, 0, "others may read it");
+        // It is empty until its permissions are set.
+        let is_private =
+            async || matches!(open_files(&service, folder)[..], [mode] if mode & 0o077 == 0);
+        until("it is in a file that others may not read", is_private).await;
         match rest {
             Some(rest) => {
                 client.write(rest).await;
