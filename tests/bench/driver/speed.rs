@@ -141,11 +141,19 @@ pub async fn tasks() {
 }
 
 pub async fn moving() {
-    let (postgres, redis) = (Postgres::with("fsync = on").await, Redis::start().await);
-    for (name, new) in [("another Redis", redis.url()), ("PostgreSQL", postgres.url())] {
-        let rig = Rig::workflows(&new).await;
-        let contenders = [("moving", "moving/order"), ("old", "old/order"), ("new", "new/order")];
-        let contenders = contenders.map(|(name, route)| (name, &rig, Load::SMALL.at(route)));
+    // A store that is part of a move does not serve alone, so there are two of each.
+    let postgres = [Postgres::with("fsync = on").await, Postgres::with("fsync = on").await];
+    let redis = [Redis::start().await, Redis::start().await];
+    for (name, [new, same]) in [
+        ("another Redis", redis.each_ref().map(Redis::url)),
+        ("PostgreSQL", postgres.each_ref().map(Postgres::url)),
+    ] {
+        let (moving, alone) = (Rig::workflows(&new).await, Rig::workflows(&same).await);
+        let contenders = [
+            ("moving", &moving, Load::SMALL.at("moving/order")),
+            ("old", &alone, Load::SMALL.at("old/order")),
+            ("new", &alone, Load::SMALL.at("new/order")),
+        ];
         compare(&format!("From Redis to {name}"), &contenders, 9).await;
     }
 }

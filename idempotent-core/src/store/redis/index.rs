@@ -16,10 +16,16 @@ use crate::store::{
     index::{Entry, Indexed, Op, PAGE},
 };
 
+/// The filings of one script pass it a table in `ARGV.shared`, and so read the time and set the
+/// expiry only once.
 pub(super) static INDEX: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
-        "local key, op, time, found = KEYS[1], ARGV[1], redis.call('TIME'), {}
-         local now = time[1] * 1000 + math.floor(time[2] / 1000)
+        "local key, op, shared, found = KEYS[1], ARGV[1], ARGV.shared or {}, {}
+         if not shared.now then
+           local time = redis.call('TIME')
+           shared.now = time[1] * 1000 + math.floor(time[2] / 1000)
+         end
+         local now = shared.now
          local function at(ms) return string.format('%014.0f', math.max(0, now + ms)) end
          local function range(from, before, most)
            return redis.call('ZRANGEBYLEX', key, '[' .. from, '(' .. before, 'LIMIT', 0, most)
@@ -32,7 +38,9 @@ pub(super) static INDEX: LazyLock<Script> = LazyLock::new(|| {
          if op == 'set' then
            local old = range('e' .. ARGV[2], 'e' .. ARGV[2] .. '~', 1)[1]
            move(ARGV[2], old and old:sub(66), ARGV[3] and at(ARGV[3]))
-           if ARGV[3] then redis.call('PEXPIRE', key, '700000000000') end
+           if ARGV[3] and not shared.expires then
+             shared.expires = redis.call('PEXPIRE', key, '700000000000')
+           end
            return 1
          elseif op == 'count' then
            return redis.call('ZLEXCOUNT', key, '[d' .. ARGV[2], '(d' .. ARGV[2] .. at(1))
@@ -62,13 +70,13 @@ pub(super) static PAST_LIMIT: LazyLock<Script> = LazyLock::new(|| INDEX.past_mem
 /// On either, the store repeats the write alone.
 pub(super) static CALLS_WITH_FILING: LazyLock<Script> = LazyLock::new(|| {
     let filing = "
-        local count = #KEYS - 1
+        local count, shared = #KEYS - 1, {}
         local replies, key = calls({unpack(KEYS, 1, count)}, ARGV), {KEYS[count + 1]}
         if count == 1 then replies = {replies} end
         for i = 1, count do
           local entry, time = ARGV[3 * count + 2 * i - 1], ARGV[3 * count + 2 * i]
           if replies[i] == 1 and entry ~= ''
-            and not pcall(index, key, {'set', entry, time ~= '' and time or nil})
+            and not pcall(index, key, {'set', entry, time ~= '' and time or nil, shared = shared})
           then replies[i] = redis.error_reply('NOPERM the index cannot be written') end
         end
         if count == 1 then return replies[1] end
