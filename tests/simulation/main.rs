@@ -71,6 +71,9 @@ const RARE: [u64; 11] =
 /// Seeds in which a person resolves a task before its first attempt, which few do.
 const RESOLVED_UNTRIED: [u64; 2] = [1, 4];
 
+/// Seeds in which a deploy is undone, so that no server reads a new field.
+const UNDONE: [u64; 2] = [3, 8];
+
 const DEFAULT_SEEDS: u64 = 208;
 /// One seed in this many plays a second story.
 const STORY_EVERY: u64 = 2;
@@ -121,6 +124,7 @@ fn the_guarantees_hold_for_every_seed() {
     if first == 0 && only.is_none() {
         RARE.into_iter().for_each(|seed| check(seed, Story::Storm));
         RESOLVED_UNTRIED.into_iter().for_each(|seed| check(seed, Story::People));
+        UNDONE.into_iter().for_each(|seed| check(seed, Story::Versions));
     }
     let (totals, failures) = (totals.into_inner(), failures.into_inner());
     println!("{count} seeds: {totals:?}");

@@ -66,7 +66,10 @@ fn stranded(records: &Records, lists: Lists) -> Described<'_> {
     let signalled = read_each(bells, move |(bell, _)| async move {
         let id = RecordId::from_hash(&records.prefix, bell.hash);
         let task = describe(records, &id, records.get(&id).await).await?;
-        let is_for_it = |task: &Unfinished| matches!(task.waits_for(), Some(WaitsFor::Signal(name)) if ticket_of(name) == bell.ticket);
+        let is_for_it = |task: &Unfinished| match task.waits_for() {
+            Some(WaitsFor::Signal(name)) => ticket_of(name) == bell.ticket,
+            _ => false,
+        };
         // Its own time is still its wait's limit.
         Ok(task.filter(is_for_it).and_then(|task| task.stranded_if_due_before(DueIn::MAX)))
     });

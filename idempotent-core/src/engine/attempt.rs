@@ -1,8 +1,8 @@
 //! The handle that running work has on its lease.
 
 use std::{
-    any::type_name,
     fmt,
+    pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -14,6 +14,7 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
+    barrier::{self, Barrier},
     decide::Remains,
     in_database,
     lease::{Lease, LeaseState, Phase},
@@ -23,7 +24,7 @@ use super::{
 use crate::{
     Database, Disposition, Refusal, RefusalCode, SqlPool,
     policy::MAX_TIME,
-    record::{Wait, results},
+    record::{Fit, Signal, Wait, results},
     telemetry::if_wanted,
 };
 
@@ -193,7 +194,7 @@ impl Attempt {
     /// `not-configured` in a handler or a job. Otherwise as [`step`](Self::step). The task is held if it
     /// waits inside a step, beside another wait or in its transaction, or drops a wait, as `select` does.
     pub async fn sleep(&self, name: &str, time: Duration) -> Result<(), Refusal> {
-        self.wait_for(Wait::Sleep(name.to_owned()), time).await.map(drop)
+        self.wait_for(Wait::Sleep(name.to_owned()), time, |_| Fit::Whole).await.map(drop)
     }
 
     /// As [`sleep`](Self::sleep), until a time by the clock of the server that first gets here.
@@ -207,18 +208,17 @@ impl Attempt {
     /// As [`sleep`](Self::sleep), until a value is [sent](crate::Task::send) to this task under
     /// `name`. `None` if there is none after `limit`. Every later attempt gets the same answer.
     ///
+    /// If a `T` cannot hold all of the value, the task is left to other servers, and held after five minutes.
+    ///
     /// # Errors
-    /// As `sleep`. `record-unreadable` if the value is not a `T`.
+    /// As `sleep`.
     pub async fn signal<T>(&self, name: &str, limit: Duration) -> Result<Option<T>, Refusal>
     where
         T: Serialize + DeserializeOwned,
     {
-        let answer = self.wait_for(Wait::Signal(name.to_owned()), limit).await?;
-        let values = results::read::<Vec<T>>(&answer).map_err(|_| {
-            let cause = anyhow::anyhow!("the signal `{name}` is not a `{}`", type_name::<T>());
-            Refusal::caused(RefusalCode::RecordUnreadable, cause)
-        });
-        Ok(values.map_err(|refusal| self.lease.interrupt(refusal))?.pop())
+        let answer = self.wait_for(Wait::Signal(name.to_owned()), limit, Signal::<T>::fit).await?;
+        let signal = results::read::<Option<Signal<T>>>(&answer);
+        Ok(signal.map_err(|refusal| self.lease.interrupt(refusal))?.map(Signal::into_value))
     }
 
     /// Says that the `Err` that follows means "nothing happened; try again after `time`", as a 429 does.
@@ -240,10 +240,15 @@ impl Attempt {
     }
 
     /// Gives the result that was saved for this wait, or ends the attempt.
-    async fn wait_for(&self, wait: Wait, time: Duration) -> Result<Bytes, Refusal> {
+    async fn wait_for(
+        &self,
+        wait: Wait,
+        time: Duration,
+        fit_of: fn(&[u8]) -> Fit,
+    ) -> Result<Bytes, Refusal> {
         let waited = async {
             waits::check(&self.lease, current_step().is_some()).await?;
-            if let (_, Some(saved)) = self.enter(wait.name(), Role::Wait)? {
+            if let (_, Some(saved)) = self.reach(wait.name(), Role::Wait, fit_of).await? {
                 return Ok(saved);
             }
             Err(waits::leave_for(&self.lease, wait, time).await)
@@ -262,14 +267,15 @@ impl Attempt {
         E: From<Refusal>,
     {
         let refuse = |refusal| self.lease.interrupt(refusal);
-        let (mut visit, saved) = self.enter(name, role).map_err(refuse)?;
+        let (mut visit, saved) = self.reach(name, role, Fit::of::<T>).await.map_err(refuse)?;
         let value = match saved {
             Some(json) => results::read(&json).map_err(refuse)?,
             None => {
                 self.prepare().await.map_err(refuse)?;
                 visit.stage = Stage::Running;
                 let work = work.instrument(if_wanted(|| tracing::info_span!("step", step = name)));
-                let work = IN_A_STEP.scope(name.into(), work);
+                let work = pin!(IN_A_STEP.scope(name.into(), work));
+                let work = barrier::in_doubt(&self.lease, name, work);
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
                 self.keep_result(name, role, &value).map_err(refuse)?;
@@ -297,6 +303,29 @@ impl Attempt {
     pub(crate) fn uncount(&self) {
         let number = &mut self.lease.live.lock().draft.number;
         *number = number.saturating_sub(1).max(1);
+    }
+
+    /// Enters a step, unless it is a barrier or comes after one. Gives its saved result too.
+    async fn reach<'a>(
+        &'a self,
+        name: &'a str,
+        role: Role,
+        fit_of: fn(&[u8]) -> Fit,
+    ) -> Result<(Visit<'a>, Option<Bytes>), Refusal> {
+        let earlier = self.lease.live.lock().pause.barrier.as_ref().map(|it| it.reason);
+        let reason = match earlier {
+            Some(reason) => reason,
+            None => {
+                let (visit, saved) = self.enter(name, role)?;
+                match barrier::reason(&self.lease, name, saved.as_deref(), fit_of) {
+                    Some(reason) => reason,
+                    None => return Ok((visit, saved)),
+                }
+            }
+        };
+        let barrier =
+            Barrier { step: name.to_owned(), reason, is_in_a_step: current_step().is_some() };
+        Err(Box::pin(barrier::stop_at(&self.lease, barrier)).await)
     }
 
     fn enter<'a>(
@@ -340,7 +369,7 @@ impl Attempt {
             task.pauses.deferrals = 0;
             // Only a step that may run again needs its provider to remember a key.
             if role == Role::Branch && steps.is_all_settled_but(name, &draft.steps) {
-                draft.age_from = Some(self.lease.age());
+                task.progress.at_step_since = Some(self.lease.task_age());
             }
         }
         Ok(())

@@ -16,9 +16,9 @@ use super::{
     decide::{self, Ending, Fate, Start, Verdict, task::Cause},
     guard::LeaseGuard,
     lease::ClaimedRecords,
+    stops::{self, Stop},
     transaction,
     waiting::{Until, Waited},
-    waits::{self, Stop},
     watch::Cut,
 };
 use crate::{
@@ -40,8 +40,8 @@ pub trait Work {
     /// Does the work.
     async fn run(&mut self, attempt: &Attempt) -> Ending;
 
-    /// For a task whose work was dropped at a wait, after a step of it had called `retry_after`.
-    fn turned_away(&mut self, _attempt: &Attempt) -> Ending {
+    /// For a task whose work was dropped between its steps, and counts as having given this error.
+    fn dropped_for(&mut self, _attempt: &Attempt, _error: String) -> Ending {
         Ending::Errored
     }
 
@@ -322,10 +322,10 @@ impl<'a, W: Work> Driver<'a, W> {
         let worked = {
             let work = pin!(current::within(attempt.lease.clone(), self.attempt(&attempt, start)));
             if may_be_cut {
-                match select(work, Box::pin(waits::until_stopped(&attempt.lease))).await {
+                match select(work, Box::pin(stops::until_one(&attempt.lease))).await {
                     Either::Left((worked, _)) => {
                         let has_succeeded = matches!(worked, Ok((_, Ending::Succeeded)));
-                        waits::stop_at_end(&attempt.lease, has_succeeded).map_or(Ok(worked), Err)
+                        stops::at_end(&attempt.lease, has_succeeded).map_or(Ok(worked), Err)
                     }
                     Either::Right((stop, _)) => Err(stop),
                 }
@@ -336,7 +336,9 @@ impl<'a, W: Work> Driver<'a, W> {
         let worked = match worked {
             Ok(worked) => worked,
             Err(Stop::Paused) => Ok((Finding::NotDone, Ending::Paused)),
-            Err(Stop::TurnedAway) => Ok((Finding::NotDone, self.work.turned_away(&attempt))),
+            Err(Stop::Failed(error)) => {
+                Ok((Finding::NotDone, self.work.dropped_for(&attempt, error)))
+            }
             Err(Stop::Cut(cut)) => return Err(Box::pin(cancel(guard, cut)).await),
         };
         let (ending, fate, answer) = match worked? {

@@ -6,6 +6,7 @@
 
 pub(crate) mod attempt;
 pub(crate) mod backlog;
+mod barrier;
 pub(crate) mod claim;
 pub(crate) mod current;
 pub(crate) mod decide;
@@ -20,6 +21,7 @@ mod pause;
 mod renewals;
 mod slot;
 pub(crate) mod steps;
+mod stops;
 pub(crate) mod transaction;
 pub(crate) mod waiting;
 pub(crate) mod waits;

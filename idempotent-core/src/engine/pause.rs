@@ -1,15 +1,17 @@
-//! What an attempt at a task knows of the wait that its work has called. `waits` acts on it.
+//! What an attempt at a task knows of the wait or the barrier that its work has come to. `stops` acts on it.
 
 use std::task::Waker;
 
 use tokio::time::Instant;
 
+use super::barrier::Barrier;
 use crate::{record::Wait, records::write::Write};
 
-/// Where an attempt is with a wait.
 #[derive(Default)]
 pub(crate) struct Pause {
     pub stage: Stage,
+    /// The first that the work has met. No step or wait is entered after it.
+    pub barrier: Option<Barrier>,
     /// The fix for a wait that cannot be kept. It ends the attempt, since an `Err` could be taken for
     /// the wait's end, as in a `select`.
     pub slip: Option<&'static str>,
@@ -21,6 +23,7 @@ pub(crate) struct Pause {
     pub counted_at: Option<Instant>,
 }
 
+/// Where an attempt is with a wait.
 #[derive(Default)]
 pub(crate) enum Stage {
     #[default]

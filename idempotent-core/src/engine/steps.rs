@@ -210,14 +210,14 @@ impl Steps {
         self.excuse.as_ref().is_some_and(|it| it.steps.iter().any(|step| step == name))
     }
 
-    /// The time that the work has asked for, unless something else has failed too.
+    /// The time that the work has asked for, unless something else has failed too, or is in doubt.
     pub fn excused_for(&self, saved: &[Step]) -> Option<Duration> {
         let (excuse, mut failures) = (self.excuse.as_ref()?, self.open_failures(saved).peekable());
         let is_about_this_error = match failures.peek() {
             Some(_) => failures.all(|name| self.is_excused(name)),
             None => excuse.is_latest,
         };
-        is_about_this_error.then_some(excuse.time)
+        (is_about_this_error && self.trail() != Trail::InDoubt).then_some(excuse.time)
     }
 
     pub fn is_done(&self, name: &str) -> bool {

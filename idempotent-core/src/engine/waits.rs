@@ -3,42 +3,19 @@
 //! A wait never returns in the attempt that begins it. The driver drops the work, and the record says
 //! what it waits for. Whoever ends the wait saves it as a step, which the next attempt then finds.
 
-use std::{
-    future::{pending, poll_fn},
-    pin::pin,
-    sync::Arc,
-    task::Poll,
-    time::Duration,
-};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use futures::future::{Either, select};
 use tokio::time::Instant;
 
 use super::{
-    current,
-    decide::{self, Trail},
+    current, decide,
     lease::{Lease, LeaseState},
     patience,
     pause::Stage,
+    stops::Stop,
     watch::Cut,
 };
-use crate::{Disposition, Refusal, policy::MAX_TIME, record::Wait, records::signals::Mailbox};
-
-/// Why work is dropped before its end.
-pub(super) enum Stop {
-    Cut(Cut),
-    Paused,
-    /// A step beside a wait was turned away, and is tried again first.
-    TurnedAway,
-}
-
-/// Returns once the work must be dropped.
-pub(super) async fn until_stopped(lease: &Lease) -> Stop {
-    match select(pin!(lease.cut()), until_paused(lease)).await {
-        Either::Left((cut, _)) => Stop::Cut(cut),
-        Either::Right((stop, _)) => stop,
-    }
-}
+use crate::{Refusal, policy::MAX_TIME, record::Wait, records::signals::Mailbox};
 
 /// Has the driver end the attempt for this wait. It returns only if the store cannot be asked.
 pub(super) async fn leave_for(lease: &Lease, wait: Wait, time: Duration) -> Refusal {
@@ -127,57 +104,29 @@ async fn has_mail(lease: &Lease, name: &str) -> Result<bool, Refusal> {
     Ok(patience::call(lease.is_task(), || mailbox.read()).await?.is_some())
 }
 
-/// For work that has returned. A task that has misused a wait is held all the same.
-pub(super) fn stop_at_end(lease: &Lease, has_succeeded: bool) -> Option<Stop> {
-    if has_succeeded {
-        lease.live.lock().pause.go_on();
+/// Ends an attempt whose work wants to wait, once no step is under way.
+pub(super) fn stop(lease: &Lease) -> Option<Stop> {
+    let LeaseState { pause, steps, draft, overruled, .. } = &mut *lease.live.lock();
+    let Stage::Wanted(wait, until) = &pause.stage else { return None };
+    if steps.has_one_under_way() {
+        return None;
     }
-    stop_for_slip(lease)
-}
-
-fn stop_for_slip(lease: &Lease) -> Option<Stop> {
-    let LeaseState { pause, overruled, .. } = &mut *lease.live.lock();
-    let fix = pause.slip?;
-    *overruled = Some(Disposition::Hold);
-    Some(Stop::Cut(Cut::BadWait(fix)))
-}
-
-/// Returns once the work wants to wait and no step is under way. It must be polled after the work,
-/// each time that the work is.
-fn until_paused(lease: &Lease) -> impl Future<Output = Stop> {
-    poll_fn(|context| {
-        if let Some(stop) = stop_for_slip(lease) {
-            return Poll::Ready(stop);
-        }
-        let is_turned_away = deferral(lease).is_some();
-        let LeaseState { pause, steps, draft, .. } = &mut *lease.live.lock();
-        match &pause.stage {
-            Stage::Wanted(..) if steps.has_one_under_way() => {}
-            // It would run again after the wait: uncounted, and perhaps with its key forgotten.
-            Stage::Wanted(..) if steps.has_open_failure(&draft.steps) => {
-                return Poll::Ready(match is_turned_away {
-                    true => Stop::TurnedAway,
-                    false => Stop::Cut(Cut::BadWait("a step failed beside a wait")),
-                });
-            }
-            Stage::Wanted(wait, until) => {
-                let left = until.saturating_duration_since(Instant::now());
-                decide::task::begin_wait(draft, wait.clone(), left);
-                pause.counted_at = Some(Instant::now());
-                return Poll::Ready(Stop::Paused);
-            }
-            Stage::None | Stage::Called => {}
-        }
-        pause.driver.get_or_insert_with(|| context.waker().clone());
-        Poll::Pending
-    })
+    // It would run again after the wait: uncounted, and perhaps with its key forgotten.
+    if steps.has_open_failure(&draft.steps) {
+        return Some(match steps.excused_for(&draft.steps).filter(|_| overruled.is_none()) {
+            Some(_) => Stop::Failed("a step was told to retry later".into()),
+            None => Stop::Cut(Cut::BadWait("a step failed beside a wait")),
+        });
+    }
+    decide::task::begin_wait(draft, wait.clone(), until.saturating_duration_since(Instant::now()));
+    pause.counted_at = Some(Instant::now());
+    Some(Stop::Paused)
 }
 
 /// The time that the work has asked for, if its `Err` means that nothing happened. With it comes
 /// how often that has been so since its last saved step, this time included.
 pub(crate) fn deferral(lease: &Lease) -> Option<(Duration, u32)> {
     let LeaseState { steps, draft, overruled, .. } = &*lease.live.lock();
-    let is_clear = overruled.is_none() && steps.trail() != Trail::InDoubt;
-    let time = steps.excused_for(&draft.steps).filter(|_| is_clear)?;
+    let time = steps.excused_for(&draft.steps).filter(|_| overruled.is_none())?;
     Some((time, draft.task.as_ref()?.pauses.deferrals.saturating_add(1)))
 }

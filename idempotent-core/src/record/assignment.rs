@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::{Fit, Progress};
 use crate::wire::{Reader, put_bytes, put_number};
 
 const MAX_ERROR_BYTES: usize = 1024;
@@ -22,28 +23,6 @@ pub(crate) enum TaskState {
     Abandoned,
     /// It waits for a person.
     Held,
-}
-
-/// What is known of whether the servers' type can read the input.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Fit {
-    #[default]
-    Whole,
-    /// A server could not read it, and has left it to the others.
-    Unreadable,
-    /// A server would have dropped a part of it, and has left it to the others.
-    Partial,
-    /// A person has released it, knowing that a part may be dropped.
-    PartialAccepted,
-}
-
-impl Fit {
-    /// In the order of their stored numbers.
-    const ALL: [Self; 4] = [Self::Whole, Self::Unreadable, Self::Partial, Self::PartialAccepted];
-
-    pub fn is_misfit(self) -> bool {
-        matches!(self, Self::Unreadable | Self::Partial)
-    }
 }
 
 /// What a task has left its server to wait for. Its name is that of the step that it becomes.
@@ -104,14 +83,15 @@ pub(crate) struct Assignment {
     pub ticket: u64,
     /// How many attempts no longer count: those before its last saved step, hand-back or release.
     pub earlier_attempts: u32,
-    /// The time from the first try of its current step to when it is next due, by the store's clock.
-    /// `None` before that try.
+    /// The time from its first attempt to when it is next due, by the store's clock. `None` before
+    /// that attempt.
     pub age_when_due: Option<Duration>,
     /// As JSON.
     pub input: Bytes,
     pub error: String,
     /// How many attempts in a row have ended with their server, and saved no step.
     pub deaths: u32,
+    /// Of its input.
     pub fit: Fit,
     /// The error of the first attempt that ended with a failed step saved. Later ones get only
     /// `step-failed` from that step.
@@ -119,6 +99,7 @@ pub(crate) struct Assignment {
     pub pauses: Pauses,
     /// Its submitter's trace, as a JSON object. Empty if the task carries none.
     pub trace: Bytes,
+    pub progress: Progress,
 }
 
 impl Assignment {
@@ -134,6 +115,7 @@ impl Assignment {
             step_error: String::new(),
             pauses: Pauses::default(),
             trace: Bytes::new(),
+            progress: Progress::NONE,
         }
     }
 
@@ -152,7 +134,9 @@ impl Assignment {
         put_number(out, self.age_when_due.map_or(0, |age| age.as_millis().max(1) as u64));
         put_bytes(out, &self.input);
         put_bytes(out, self.error.as_bytes());
-        let has_last_part = self.pauses != Pauses::default() || !self.trace.is_empty();
+        let has_last_part = self.pauses != Pauses::default()
+            || !self.trace.is_empty()
+            || self.progress != Progress::NONE;
         if has_last_part || self.deaths > 0 || self.fit != Fit::Whole || !self.step_error.is_empty()
         {
             put_number(out, self.deaths.into());
@@ -162,6 +146,7 @@ impl Assignment {
         if has_last_part {
             self.pauses.write(out);
             put_bytes(out, &self.trace);
+            self.progress.write(out);
         }
     }
 
@@ -177,10 +162,11 @@ impl Assignment {
             (field.number(), field.byte(), field.text())
         {
             task.deaths = deaths.try_into().unwrap_or(u32::MAX);
-            task.fit = Fit::ALL.get(usize::from(fit)).copied().unwrap_or_default();
+            task.fit = Fit::numbered(fit);
             task.step_error = step_error.to_owned();
             if let (Some(pauses), Some(trace)) = (Pauses::read(&mut field), field.bytes()) {
                 (task.pauses, task.trace) = (pauses, record.slice_ref(trace));
+                task.progress = Progress::read(&mut field).unwrap_or(Progress::NONE);
             }
         }
         Some(task)

@@ -75,8 +75,8 @@ impl Step {
     /// In the place of a result. It is no JSON, so a later attempt fails at that step, and neither runs
     /// it again nor goes on without it.
     pub const ERASED: &[u8] = b"erased";
-    /// The result of a wait for a signal that did not come: an empty list, as no step writes one.
-    pub const NO_SIGNAL: &[u8] = b"[ ]";
+    /// The result of a wait for a signal that did not come: a null with a space, as no step writes one.
+    pub const NO_SIGNAL: &[u8] = b"null ";
 
     pub fn has_failed(&self) -> bool {
         self.json.is_empty()

@@ -24,7 +24,7 @@ use crate::{
 
 /// What a mailbox has.
 pub(crate) enum Mail {
-    /// As JSON.
+    /// The JSON of a `Signal`.
     Value(Bytes),
     /// The limit came first.
     Closed,

@@ -18,7 +18,6 @@ use tracing::Span;
 use super::{
     crowd::Crowd,
     hooks::{Hooks, TaskFailure, Tracing},
-    input,
     kind::{Failure, Kind, Run},
     place::Room,
     poll::{self, Host},
@@ -79,7 +78,7 @@ impl<I, O, R> TaskBuilder<I, O, R> {
             name: name.into(),
             policy: Policy { ttl: DAY, ..Policy::DEFAULT },
             concurrency: DEFAULT_CONCURRENCY,
-            fit: input::fit::<I>,
+            fit: Fit::of::<I>,
             run,
             hooks: Hooks::default(),
             types: PhantomData,

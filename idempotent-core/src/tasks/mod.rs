@@ -11,7 +11,6 @@ mod family;
 pub(crate) mod hooks;
 #[cfg(feature = "postgres")]
 mod in_transaction;
-mod input;
 pub(crate) mod kind;
 pub(crate) mod links;
 mod place;

@@ -131,7 +131,7 @@ impl Kind {
                 return records.index().refile_task(entry, &identity.key.id, Some(stored)).await;
             }
             Due::Wake => {
-                wake::at_its_time(records, &identity.key.id, &stored.record).await?;
+                wake::at_its_time(records, &identity.key.id, stored).await?;
                 return Box::pin(self.see_to(entry, place)).await;
             }
             Due::Hold(cause) => return self.hold(&taken, cause).await,

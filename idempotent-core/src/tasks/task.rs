@@ -22,7 +22,10 @@ use crate::{
     Refusal, RefusalCode,
     engine::decide::Bid,
     policy::MAX_TIME,
-    record::results::{self, Unfit},
+    record::{
+        Signal,
+        results::{self, Unfit},
+    },
     records::lookup::key_of,
     request::{Request, fingerprint::Fingerprint, note::Note, value::Caller},
     store::RecordId,
@@ -116,6 +119,8 @@ where
     /// One that comes before the `submit` is kept for the task's TTL. So is one for a task whose result
     /// has expired, and one with the wrong key or [`caller`](Self::caller).
     ///
+    /// The task must read all of `value`, as it must its input. Of a `serde_json::Value` it may read a part.
+    ///
     /// # Errors
     /// `request-too-large` for a value of over 256 KiB as JSON. Otherwise as [`submit`](Self::submit).
     /// After `store-unavailable` the task may still get it: send it again.
@@ -123,10 +128,9 @@ where
     where
         T: Serialize + DeserializeOwned,
     {
-        let (task, json) =
-            ((self.caller.clone()?, key_of(key)?), json_of(value, "A signal's value")?);
-        // Its task gets it inside a list, which is one level more.
-        results::read::<Vec<T>>(&[b"[", &json[..], b"]"].concat()).map_err(|_| {
+        let task = (self.caller.clone()?, key_of(key)?);
+        let json = Signal::<T>::around(&json_of(value, "A signal's value")?);
+        results::read::<Signal<T>>(&json).map_err(|_| {
             Refusal::explained(
                 RefusalCode::RequestTooLarge,
                 "A signal's value is nested too deeply.",

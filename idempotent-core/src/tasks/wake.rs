@@ -11,7 +11,7 @@ use crate::{
         signals::{Mail, Mailbox, ticket_of},
     },
     store::{
-        Action, Purpose, RecordId, StoreError,
+        Action, Purpose, RecordId, StoreError, Stored,
         index::{Entry, Op, due_in},
     },
 };
@@ -22,9 +22,9 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 pub(super) async fn at_its_time(
     records: &Records,
     id: &RecordId,
-    task: &Record,
+    task: &Stored,
 ) -> Result<(), StoreError> {
-    let Some(Wait::Signal(name)) = task.wait() else {
+    let Some(Wait::Signal(name)) = task.record.wait() else {
         return replace(records, id, task, &decide::woken(task, None)).await.map(drop);
     };
     let mailbox = Mailbox::of(records, id, name)?;
@@ -45,7 +45,7 @@ pub(super) async fn for_signal(
                 let id = holders_id(&name, &task.record).unwrap_or(name.clone());
                 let mailbox = Mailbox::of(records, &id, signal)?;
                 if let Some(mail) = mailbox.read().await.transpose() {
-                    deliver(records, &id, &task.record, &mailbox, mail).await?;
+                    deliver(records, &id, task, &mailbox, mail).await?;
                     // The task's entry is still due at its limit. So this one stays, and
                     // comes due again after a lease, in case this server dies.
                     return Ok(entry_for(&id, &task.record));
@@ -69,12 +69,12 @@ pub(super) async fn for_signal(
 async fn deliver(
     records: &Records,
     id: &RecordId,
-    task: &Record,
+    task: &Stored,
     mailbox: &Mailbox<'_>,
     mail: Result<Mail, StoreError>,
 ) -> Result<(), StoreError> {
     let woken = match mail {
-        Ok(Mail::Value(json)) => decide::woken(task, Some(&json)),
+        Ok(Mail::Value(json)) => decide::woken(task, Some(json)),
         Ok(Mail::Closed) => decide::woken(task, None),
         // Its attempts then fail with this error, until a server has the key or a person is told.
         Err(error) if error.is_unreadable() => {
@@ -92,9 +92,9 @@ async fn deliver(
 async fn replace(
     records: &Records,
     id: &RecordId,
-    old: &Record,
+    old: &Stored,
     new: &Record,
 ) -> Result<bool, StoreError> {
-    let replace = Action::Replace(old.revision, new, new.retention);
+    let replace = Action::Replace(old.record.revision, new, new.retention);
     Ok(records.call(id, replace, Purpose::Finish, None).await?.changed)
 }

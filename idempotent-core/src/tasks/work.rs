@@ -38,10 +38,11 @@ impl<'a> Attempted<'a> {
         self.has_erred = true;
         // The error may quote the input, so only the record has it.
         lease.note_error(&error);
-        if let (Ending::Errored, Some((asked, nth)), Some((id, _))) =
+        if let (Ending::Errored, Some((asked, nth)), Some((id, claim))) =
             (ending, waits::deferral(lease), lease.claimed().next())
         {
-            defer(&mut lease.live.lock().draft, self.kind.crowd.wait(asked, nth, id.hash()));
+            let time = self.kind.crowd.wait(asked, nth, id.hash());
+            defer(&mut lease.live.lock().draft, claim, time);
             return Ending::Paused;
         }
         tracing::warn!("an attempt at a task failed");
@@ -81,8 +82,8 @@ impl Work for Attempted<'_> {
         self.fail(&attempt.lease, ending, error)
     }
 
-    fn turned_away(&mut self, attempt: &Attempt) -> Ending {
-        self.fail(&attempt.lease, Ending::Errored, "a step was told to retry later".into())
+    fn dropped_for(&mut self, attempt: &Attempt, error: String) -> Ending {
+        self.fail(&attempt.lease, Ending::Errored, error)
     }
 
     async fn result(&mut self) -> Response {

@@ -5,6 +5,7 @@ mod family;
 mod hung;
 mod killer;
 mod people;
+mod put_off;
 mod receipts;
 mod retries;
 mod storm;
@@ -28,12 +29,16 @@ pub enum Story {
     Drains,
     Receipts,
     Waits,
+    PutOff,
 }
 
 impl Story {
-    pub const ALL: [Self; 11] = {
+    pub const ALL: [Self; 12] = {
         use Story::*;
-        [Storm, Outage, People, Retries, Versions, Hung, Killer, Family, Drains, Receipts, Waits]
+        [
+            Storm, Outage, People, Retries, Versions, Hung, Killer, Family, Drains, Receipts,
+            Waits, PutOff,
+        ]
     };
 
     pub fn named(name: &str) -> Self {
@@ -53,6 +58,7 @@ impl Story {
             Self::Drains => drains::play(world).await,
             Self::Receipts => receipts::play(world).await,
             Self::Waits => waits::play(world).await,
+            Self::PutOff => put_off::play(world).await,
         }
     }
 
@@ -88,6 +94,7 @@ impl Story {
             Self::Drains => &["drain-gave-up"],
             Self::Receipts => &["committed", "reply-lost", "found-receipt", "refunded"],
             Self::Waits => &["signal-won", "limit-won", "too-late", "turned-away"],
+            Self::PutOff => &["held-in-doubt"],
         }
     }
 }

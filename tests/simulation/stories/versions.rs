@@ -1,9 +1,9 @@
-//! A rolling deploy adds a field and a variant to a task's input. It goes on, stalls or is undone.
+//! A rolling deploy adds a field and a variant to a task's input or signal. It goes on, stalls or is undone.
 
 use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use idempotent_core::{Attempt, Engine, Lookup, Refusal, Task};
+use idempotent_core::{Attempt, Engine, Lookup, Task};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
@@ -17,6 +17,8 @@ use crate::{
 };
 
 const ORDERS: u64 = 6;
+/// Those from this key on come as a signal.
+const FIRST_SIGNALLED: u64 = 3;
 const LEFT_TO_OTHERS_FOR: Duration = Duration::from_secs(4 * 60);
 
 #[derive(Deserialize, Serialize)]
@@ -63,8 +65,8 @@ impl Order {
 }
 
 enum Version {
-    Old(Task<OldOrder, u64>),
-    New(Task<Order, u64>),
+    Old(Task<Option<OldOrder>, u64>),
+    New(Task<Option<Order>, u64>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,13 +76,20 @@ enum Rollout {
     IsUndone,
 }
 
-fn declare<I>(engine: &Engine, node: &Node, concurrency: usize) -> Task<I, u64>
+fn declare<I>(engine: &Engine, node: &Node, concurrency: usize) -> Task<Option<I>, u64>
 where
     I: Into<Order> + Serialize + DeserializeOwned + 'static,
 {
     let node = node.clone();
-    let work = async move |_: Attempt, input: I| {
-        node.on_worker(work(&node, input.into())).await.flatten().ok_or("it failed")
+    let work = async move |attempt: Attempt, input: Option<I>| {
+        let whole = async {
+            let order = match input {
+                Some(order) => order,
+                None => attempt.signal("order", Duration::MAX).await.ok()??,
+            };
+            work(&node, order.into()).await
+        };
+        node.on_worker(whole).await.flatten().ok_or("it failed")
     };
     engine.task("task", work).lease(LEASE).concurrency(concurrency).start()
 }
@@ -141,17 +150,22 @@ async fn submit(fleet: &Fleet<Version>, order: Order) {
     let (world, key) = (&fleet.world, order.key);
     sleep(ms(world.below(3000))).await;
     let server = fleet.at(usize::from(order.is_old()));
-    let submit = async || {
-        let submitted: Result<(), Refusal> = match &server.tasks {
-            Version::Old(task) => {
-                task.submit(key, &OldOrder { key, payment: OldPayment::Card }).await
-            }
-            Version::New(task) => task.submit(key, &order).await,
-        };
-        submitted.is_ok()
+    let submit = async || match &server.tasks {
+        Version::Old(task) => give(task, key, OldOrder { key, payment: OldPayment::Card }).await,
+        Version::New(task) => give(task, key, order).await,
     };
     world.require(until(submit).await, "a task is never accepted");
     world.accept(key);
+}
+
+async fn give<I>(task: &Task<Option<I>, u64>, key: u64, order: I) -> bool
+where
+    I: Serialize + DeserializeOwned,
+{
+    if key < FIRST_SIGNALLED {
+        return task.submit(key, &Some(order)).await.is_ok();
+    }
+    task.submit(key, &None).await.is_ok() && task.send(key, "order", &order).await.is_ok()
 }
 
 /// A release accepts a dropped field. Nothing makes an old server read a new variant.

@@ -1,6 +1,7 @@
 //! Tasks that sleep, and that wait for a signal.
 
 mod beside;
+mod deploys;
 mod unseen;
 
 use std::{
@@ -305,4 +306,23 @@ async fn an_outage_as_a_wait_begins_does_not_lengthen_it() {
     assert!(idempotency.drain(LONG).await);
     let until = status(&idempotency, "order", 1).await.waiting.unwrap().until;
     assert!(until < date + Duration::from_millis(500), "{:?}", until.duration_since(date));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use tests/run"]
+async fn a_wait_inside_the_transaction_holds_the_task_and_commits_nothing() {
+    let postgres = Postgres::start().await;
+    let idempotency = Idempotency::new(postgres.store(4).await).store_timeout_ms(20_000);
+    let work = async |attempt: Attempt, (): ()| {
+        let mut transaction = attempt.transaction();
+        sqlx::query("CREATE TABLE orders ()").execute(transaction.connection().await?).await?;
+        anyhow::Ok(attempt.sleep("night", DAY).await?)
+    };
+    idempotency.task("order", work).start().submit(1, &()).await.unwrap();
+    until("it is held", async || status(&idempotency, "order", 1).await.last_error.is_some()).await;
+    let held = status(&idempotency, "order", 1).await;
+    assert_eq!(held.state, KeyState::Unknown);
+    assert!(held.last_error.unwrap().contains("wait first, then begin it"));
+    let is_missing = sqlx::query_scalar::<_, bool>("SELECT to_regclass('orders') IS NULL");
+    assert!(is_missing.fetch_one(&postgres.pool(1).await).await.unwrap());
 }

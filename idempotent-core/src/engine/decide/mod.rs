@@ -383,8 +383,6 @@ pub(crate) struct Draft {
     pub task: Option<Box<Assignment>>,
     /// The steps that are signals.
     pub signals: Vec<String>,
-    /// How long after its claim a task began the step that it is at, if it began that in this attempt.
-    pub age_from: Option<Duration>,
     /// How long a task pauses after this attempt, in the place of the delay after a failure.
     pub pause: Option<Duration>,
 }

@@ -16,6 +16,9 @@ use crate::{
 const GROWTH: f64 = 2.5;
 const LONGEST_DELAY_SECONDS: f64 = 3600.0;
 
+/// How long other servers have to take a task that one could not read. It covers a rolling deploy.
+pub(crate) const MISFIT_FOR: Duration = Duration::from_mins(5);
+
 /// Why a task needs a person, where its own error does not say.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
@@ -63,11 +66,22 @@ pub(crate) fn deaths(found: &Stored) -> u32 {
     earlier.saturating_add(u32::from(found.task_state() == Some(TaskState::Abandoned)))
 }
 
-/// The time since the step that it is at was first tried.
+/// The time since its first attempt.
 pub(crate) fn age(found: &Stored) -> Option<Duration> {
-    let age_when_due = found.record.task.as_ref()?.age_when_due?;
-    let age_at_expiry = age_when_due + found.record.retention;
+    let record = &found.record;
+    let kept_when_due = record.retention + record.wait().map_or(Duration::ZERO, |_| FOR_WAIT);
+    let age_at_expiry = record.task.as_ref()?.age_when_due? + kept_when_due;
     Some(age_at_expiry.saturating_sub(found.expires_in()))
+}
+
+/// The time since the step that it is at was first tried.
+pub(crate) fn time_at_step(found: &Stored) -> Option<Duration> {
+    Some(age(found)?.saturating_sub(found.record.task.as_ref()?.progress.at_step_since?))
+}
+
+/// The age of a task that is running, `since_claim` after its claim.
+pub(crate) fn age_under(claim: &Assignment, since_claim: Duration, policy: &Policy) -> Duration {
+    claim.age_when_due.unwrap_or_default().saturating_sub(policy.lease) + since_claim
 }
 
 /// The task as it stands now, for a record that takes the place of `found` and is due at once.
@@ -83,7 +97,9 @@ pub(crate) fn brought_up_to_date(found: &Stored) -> Option<Box<Assignment>> {
 /// What a claim in the place of `previous` says of its task.
 pub(crate) fn claimed(previous: &Stored, policy: &Policy) -> Option<Box<Assignment>> {
     let mut task = brought_up_to_date(previous)?;
-    task.age_when_due = Some(task.age_when_due.unwrap_or_default() + policy.lease);
+    let age = task.age_when_due.unwrap_or_default();
+    task.age_when_due = Some(age + policy.lease);
+    task.progress.at_step_since.get_or_insert(age);
     if task.fit.is_misfit() {
         task.fit = Fit::Whole;
     }
@@ -101,18 +117,13 @@ pub fn date(
     let pause = draft.pause.filter(|_| record.state == State::Released);
     let due_in = pause.unwrap_or(keep.saturating_sub(record.retention));
     let Some(task) = record.task.as_deref_mut() else { return keep };
-    if task.pauses.wait.is_some() {
-        task.age_when_due = None;
-        return record.retention + FOR_WAIT + due_in;
+    task.age_when_due = task.age_when_due.map(|_| age_under(task, since_claim, policy) + due_in);
+    task.progress.open_steps.retain(|open| record.steps.iter().all(|it| it.name != open.name));
+    if task.pauses.wait.is_none() {
+        return record.retention + due_in;
     }
-    if let Some(age) = &mut task.age_when_due {
-        let age_now = match draft.age_from {
-            Some(start) => since_claim.saturating_sub(start),
-            None => age.saturating_sub(policy.lease) + since_claim,
-        };
-        *age = age_now + due_in;
-    }
-    record.retention + due_in
+    task.progress.at_step_since = None;
+    record.retention + FOR_WAIT + due_in
 }
 
 /// An attempt that ends in a wait has made progress, as one that saves a step has.
@@ -124,12 +135,21 @@ pub fn begin_wait(draft: &mut Draft, wait: Wait, time: Duration) {
     (pauses.has_waited, pauses.wait) = (true, Some(wait));
 }
 
-/// An attempt in which nothing happened leaves the count of failures as it was.
-pub fn defer(draft: &mut Draft, time: Duration) {
-    let Some(task) = &mut draft.task else { return };
+/// An attempt in which nothing happened leaves the count of failures, and the steps that are in
+/// doubt, as its claim has them.
+pub fn pass(draft: &mut Draft, claim: &Record, time: Duration) {
+    let (Some(task), Some(claimed)) = (&mut draft.task, &claim.task) else { return };
     (task.earlier_attempts, draft.pause) = (task.earlier_attempts.saturating_add(1), Some(time));
     task.pauses.attempts = task.pauses.attempts.saturating_add(1);
-    task.pauses.deferrals = task.pauses.deferrals.saturating_add(1);
+    task.progress.open_steps.clone_from(&claimed.progress.open_steps);
+}
+
+/// As [`pass`], for an attempt that a provider has turned away.
+pub fn defer(draft: &mut Draft, claim: &Record, time: Duration) {
+    pass(draft, claim, time);
+    if let Some(task) = &mut draft.task {
+        task.pauses.deferrals = task.pauses.deferrals.saturating_add(1);
+    }
 }
 
 /// How long a task waits after an attempt. Its name gives the jitter.

@@ -3,15 +3,13 @@
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
-
 use bytes::Bytes;
 
 use crate::{
     RefusalCode,
     engine::decide::{
         Bid, origin, retain,
-        task::{Cause, age, brought_up_to_date, deaths, tries},
+        task::{Cause, MISFIT_FOR, age, brought_up_to_date, deaths, time_at_step, tries},
     },
     policy::Policy,
     record::{Assignment, Fit, Pauses, Record, Revision, State, Step, TaskState, Wait},
@@ -24,9 +22,6 @@ const SUSPECT_AFTER: u32 = 2;
 /// How many suspects run together, from that death on. One that dies alone is the cause.
 pub const SUSPECTS_AT_ONCE: [u32; 3] = [16, 4, 1];
 const MOST_DEATHS: u32 = SUSPECT_AFTER + SUSPECTS_AT_ONCE.len() as u32;
-
-/// How long other servers have to take an input that one could not read. It covers a rolling deploy.
-const MISFIT_FOR: Duration = Duration::from_mins(5);
 
 /// A task that was only turned away has nothing in doubt. It has this many tries, however long it had to wait.
 const LEAST_DEFERRALS: u32 = 5;
@@ -94,7 +89,7 @@ pub fn on_due(found: &Stored, policy: &Policy) -> Due {
     let (tries, deaths) = (tries(record), deaths(found));
     let holds = (record.hold || policy.holds()) && found.is_unknown();
     let deferrals = record.task.as_ref().map_or(0, |task| task.pauses.deferrals);
-    let is_old = age(found).is_some_and(|age| age > policy.retry_for);
+    let is_old = time_at_step(found).is_some_and(|time| time > policy.retry_for);
     if holds || tries >= policy.attempts || deaths >= MOST_DEATHS {
         let ran_apart = deaths > 1 && !holds;
         let cause = if ran_apart { Cause::KillsItsServer } else { Cause::ServerStopped };
@@ -113,29 +108,25 @@ pub fn on_due(found: &Stored, policy: &Policy) -> Due {
 }
 
 /// A task that waits no longer, and has no answer yet. Its next attempt calls the wait again.
-pub fn roused(old: &Record) -> Record {
-    let mut record = old.clone();
-    record.revision.sequence = old.revision.sequence.saturating_add(1);
+pub fn roused(found: &Stored) -> Record {
+    let mut record = Record::clone(&found.record);
+    record.revision.sequence = record.revision.sequence.saturating_add(1);
     if let Some(task) = &mut record.task {
-        task.pauses.wait = None;
+        (task.pauses.wait, task.age_when_due) = (None, age(found));
     }
     record
 }
 
-/// A task whose wait is over, with the value of its signal if one came. It has no age, since nothing
-/// of it is in doubt.
-pub fn woken(old: &Record, value: Option<&[u8]>) -> Record {
-    let mut record = roused(old);
-    let (name, json) = match old.wait().cloned() {
-        Some(Wait::Sleep(name)) => (name, b"null".to_vec()),
-        // A list tells no value from a value of null.
-        Some(Wait::Signal(name)) => {
-            (name, value.map_or(Step::NO_SIGNAL.to_vec(), |value| [b"[", value, b"]"].concat()))
-        }
+/// A task whose wait is over, with its signal if one came.
+pub fn woken(found: &Stored, signal: Option<Bytes>) -> Record {
+    let mut record = roused(found);
+    let (name, otherwise) = match found.record.wait().cloned() {
+        Some(Wait::Sleep(name)) => (name, &b"null"[..]),
+        Some(Wait::Signal(name)) => (name, Step::NO_SIGNAL),
         None => return record,
     };
-    record.signals.extend(value.map(|_| name.clone()));
-    record.steps.push(Step { name, json: json.into() });
+    record.signals.extend(signal.as_ref().map(|_| name.clone()));
+    record.steps.push(Step { name, json: signal.unwrap_or(otherwise.into()) });
     record
 }
 
@@ -207,6 +198,7 @@ pub fn put_on_hold(old: &Record, token: u64, cause: Option<Cause>) -> Record {
         };
         if let Some(cause) = cause {
             task.note_error(cause.as_str());
+            task.progress.misfit = None;
         }
     }
     record
@@ -223,6 +215,7 @@ pub(crate) fn released(old: &Record, token: u64) -> Record {
         },
         pauses: Pauses { deferrals: 0, wait: None, ..task.pauses },
         trace: task.trace.clone(),
+        progress: task.progress.released(),
         ..Assignment::new(token, old.attempt, task.input.clone())
     };
     Record {

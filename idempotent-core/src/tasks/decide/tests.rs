@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::*;
 use crate::{
     OnUnknown,
@@ -24,7 +26,7 @@ fn waiting(signal: &str, left: Duration) -> Stored {
 #[test]
 fn what_a_server_does_about_a_signal() {
     use Signalled::*;
-    let taken = Stored::new(woken(&waiting("paid", SECOND).record, Some(b"7")), SECOND);
+    let taken = Stored::new(woken(&waiting("paid", SECOND), Some("7".into())), SECOND);
     #[rustfmt::skip]
     let table = [
         (waiting("paid", SECOND),                                Wake("paid")),
@@ -50,6 +52,7 @@ fn what_a_server_does_about_a_task_that_is_due() {
     let holds = Policy { on_unknown: OnUnknown::Hold, ..reruns };
     let died = |times: u32| noting(task(attempt(times, lapsed())), |it| it.deaths = times - 1);
     let too_old = noting(task(unknown()), |it| it.age_when_due = Some(DAY + SECOND));
+    let at_step_since = |age| noting(too_old.clone(), |it| it.progress.at_step_since = age);
     let turned_away = |times| {
         noting(with(too_old.clone(), |it| it.state = State::Released), |it| {
             (it.pauses.deferrals, it.earlier_attempts) = (times, 1)
@@ -67,6 +70,8 @@ fn what_a_server_does_about_a_task_that_is_due() {
         (task(unknown()),                 Run,                        Hold(None)),
         (task(attempt(10, unknown())),    Hold(None),                 Hold(None)),
         (too_old.clone(),                 Hold(Some(TooOld)),         Hold(None)),
+        (at_step_since(Some(DAY)),        Run,                        Hold(None)),
+        (at_step_since(None),             Run,                        Hold(None)),
         (turned_away(4),                  Run,                        Run),
         (turned_away(5),                  Hold(Some(TurnedAway)),     Hold(Some(TurnedAway))),
         (waiting("paid", SECOND),         Leave,                      Leave),

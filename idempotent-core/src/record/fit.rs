@@ -1,4 +1,4 @@
-//! Whether this server's type reads a stored input whole. Another version of the service may have
+//! Whether this server's type reads a stored value whole. Another version of the service may have
 //! written it, and serde drops in silence a field that it does not know.
 
 use std::{
@@ -9,7 +9,57 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::record::{Fit, results};
+use super::results;
+
+/// What is known of whether the servers' type can read a value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Fit {
+    #[default]
+    Whole,
+    /// A server could not read it, and has left it to the others.
+    Unreadable,
+    /// A server would have dropped a part of it, and has left it to the others.
+    Partial,
+    /// A person has released it, knowing that a part may be dropped.
+    PartialAccepted,
+}
+
+impl Fit {
+    /// From its stored number.
+    pub(super) fn numbered(number: u8) -> Self {
+        let all = [Self::Whole, Self::Unreadable, Self::Partial, Self::PartialAccepted];
+        all.get(usize::from(number)).copied().unwrap_or_default()
+    }
+
+    pub fn is_misfit(self) -> bool {
+        matches!(self, Self::Unreadable | Self::Partial)
+    }
+
+    /// Reads the value, writes it again, and looks for what is gone. A null says nothing, and may go.
+    pub fn of<T: Serialize + DeserializeOwned>(stored: &[u8]) -> Self {
+        let Ok(value) = results::read::<T>(stored) else { return Self::Unreadable };
+        let write = || serde_json::to_vec(&value).unwrap_or_default();
+        let (written, hasher) = (write(), RandomState::new());
+        if written == stored {
+            return Self::Whole;
+        }
+        let (Some(before), Some(after)) = (leaves(stored, &hasher), leaves(&written, &hasher))
+        else {
+            return Self::Partial;
+        };
+        let (lost, gained) = (without(&before, &after, |it| it), without(&after, &before, |it| it));
+        let has_new_names =
+            || without(&lost, &gained, |it| it.value).is_empty() && !skips::<T>(stored);
+        // As a field that encrypts itself is.
+        let is_written_afresh =
+            || without(&lost, &gained, |it| it.path).is_empty() && write() != written;
+        if lost.is_empty() || has_new_names() || is_written_afresh() {
+            Self::Whole
+        } else {
+            Self::Partial
+        }
+    }
+}
 
 /// A string, number or boolean, as two hashes. Its path has no positions, since a set's order varies.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -18,33 +68,10 @@ struct Leaf {
     value: u64,
 }
 
-/// Reads the input, writes it again, and looks for what is gone. A null says nothing, and may go.
-pub(crate) fn fit<I: Serialize + DeserializeOwned>(stored: &[u8]) -> Fit {
-    let Ok(input) = results::read::<I>(stored) else { return Fit::Unreadable };
-    let write = || serde_json::to_vec(&input).unwrap_or_default();
-    let (written, hasher) = (write(), RandomState::new());
-    if written == stored {
-        return Fit::Whole;
-    }
-    let (Some(before), Some(after)) = (leaves(stored, &hasher), leaves(&written, &hasher)) else {
-        return Fit::Partial;
-    };
-    let (lost, gained) = (without(&before, &after, |it| it), without(&after, &before, |it| it));
-    let has_new_names = || without(&lost, &gained, |it| it.value).is_empty() && !skips::<I>(stored);
-    // As a field that encrypts itself is.
-    let is_written_afresh =
-        || without(&lost, &gained, |it| it.path).is_empty() && write() != written;
-    if lost.is_empty() || has_new_names() || is_written_afresh() {
-        Fit::Whole
-    } else {
-        Fit::Partial
-    }
-}
-
 /// It cannot see into a flattened field or a tagged enum, so it does not do alone.
-fn skips<I: DeserializeOwned>(json: &[u8]) -> bool {
+fn skips<T: DeserializeOwned>(json: &[u8]) -> bool {
     let (mut reader, mut has_skipped) = (serde_json::Deserializer::from_slice(json), false);
-    let _: Result<I, _> = serde_ignored::deserialize(&mut reader, |_| has_skipped = true);
+    let _: Result<T, _> = serde_ignored::deserialize(&mut reader, |_| has_skipped = true);
     has_skipped
 }
 
@@ -112,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn an_input_fits_if_nothing_that_it_says_is_lost() {
+    fn a_value_fits_if_nothing_that_it_says_is_lost() {
         for (stored, expected) in [
             (r#"{"cents":5}"#, Fit::Whole),
             (r#"{"price":5}"#, Fit::Whole),
@@ -126,7 +153,7 @@ mod tests {
             (r#"{"cents":5,"pay":{"by":"Voucher"}}"#, Fit::Partial),
             (r#"{"cents":"5"}"#, Fit::Unreadable),
         ] {
-            assert_eq!(fit::<Order>(stored.as_bytes()), expected, "{stored}");
+            assert_eq!(Fit::of::<Order>(stored.as_bytes()), expected, "{stored}");
         }
     }
 }

@@ -1,0 +1,93 @@
+//! What a task knows of its steps, beyond their results. A deploy may change the steps under it.
+//!
+//! Each time here is an age of the task: the time from its first attempt, by the store's clock.
+
+use std::time::Duration;
+
+use super::Fit;
+use crate::wire::{Reader, put_bytes, put_number};
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Progress {
+    /// When it first tried the step that it is at. `None` from a wait until the next attempt.
+    pub at_step_since: Option<Duration>,
+    /// The steps that may have acted, and have no saved outcome.
+    pub open_steps: Vec<OpenStep>,
+    /// Set if its last attempt has ended at a result that its server could not read whole.
+    pub misfit: Option<Misfit>,
+    /// The steps of whose results a person has allowed a part to be dropped.
+    pub accepted: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct OpenStep {
+    pub name: String,
+    pub first_tried: Duration,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Misfit {
+    pub step: String,
+    pub fit: Fit,
+    /// Every attempt since then has ended at it.
+    pub since: Duration,
+}
+
+impl Progress {
+    pub const NONE: Self = Self {
+        at_step_since: Some(Duration::ZERO),
+        open_steps: Vec::new(),
+        misfit: None,
+        accepted: Vec::new(),
+    };
+
+    pub fn first_try_of(&self, step: &str) -> Option<Duration> {
+        self.open_steps.iter().find(|open| open.name == step).map(|open| open.first_tried)
+    }
+
+    /// What is left after a release, which accepts the dropped part that the task was held for.
+    pub fn released(&self) -> Self {
+        let partial = self.misfit.iter().filter(|misfit| misfit.fit == Fit::Partial);
+        let accepted = self.accepted.iter().chain(partial.map(|misfit| &misfit.step));
+        Self { accepted: accepted.cloned().collect(), ..Self::NONE }
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let millis = |age: Duration| age.as_millis() as u64;
+        put_number(out, self.at_step_since.map_or(0, |age| millis(age) + 1));
+        put_number(out, self.open_steps.len() as u64);
+        for open in &self.open_steps {
+            put_bytes(out, open.name.as_bytes());
+            put_number(out, millis(open.first_tried));
+        }
+        out.push(self.misfit.as_ref().map_or(Fit::Whole, |misfit| misfit.fit) as u8);
+        if let Some(misfit) = &self.misfit {
+            put_bytes(out, misfit.step.as_bytes());
+            put_number(out, millis(misfit.since));
+        }
+        put_number(out, self.accepted.len() as u64);
+        self.accepted.iter().for_each(|step| put_bytes(out, step.as_bytes()));
+    }
+
+    pub(super) fn read(field: &mut Reader<'_>) -> Option<Self> {
+        let mut progress = Self::NONE;
+        progress.at_step_since = field.number()?.checked_sub(1).map(Duration::from_millis);
+        for _ in 0..field.number()? {
+            let (name, first_tried) = name_and_age(field)?;
+            progress.open_steps.push(OpenStep { name, first_tried });
+        }
+        let fit = Fit::numbered(field.byte()?);
+        if fit.is_misfit() {
+            let (step, since) = name_and_age(field)?;
+            progress.misfit = Some(Misfit { step, fit, since });
+        }
+        for _ in 0..field.number()? {
+            progress.accepted.push(field.text()?.to_owned());
+        }
+        Some(progress)
+    }
+}
+
+fn name_and_age(field: &mut Reader<'_>) -> Option<(String, Duration)> {
+    Some((field.text()?.to_owned(), Duration::from_millis(field.number()?)))
+}
