@@ -12,7 +12,7 @@ use crate::{
 type Contender<'a> = (&'a str, &'a Rig, Load);
 
 /// The lower quartile, the median and the upper quartile.
-fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
+pub fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
