@@ -14,7 +14,7 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
-    barrier::{self, Barrier},
+    barrier,
     decide::Remains,
     in_database,
     lease::{Lease, LeaseState, Phase},
@@ -323,9 +323,7 @@ impl Attempt {
                 }
             }
         };
-        let barrier =
-            Barrier { step: name.to_owned(), reason, is_in_a_step: current_step().is_some() };
-        Err(Box::pin(barrier::stop_at(&self.lease, barrier)).await)
+        Err(Box::pin(barrier::stop_at(&self.lease, name, reason, current_step().is_some())).await)
     }
 
     fn enter<'a>(

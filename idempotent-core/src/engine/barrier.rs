@@ -1,24 +1,25 @@
 //! A step that an attempt at a task must not go past, since another version of the service has been
 //! at the task. Its result may say more than this version reads, or a new wait may have put it off.
 //!
-//! Such a step never returns, since its `Err` could be taken for its failure and lead to a refund.
+//! Such a step does not return while its attempt lasts, since its `Err` could be taken for its failure
+//! and lead to a refund.
 
 use std::{sync::Arc, time::Duration};
 
 use futures::future::{Either, select};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
     decide::{
         Trail,
-        task::{Cause, MISFIT_FOR, pass},
+        task::{Cause, MISFIT_FOR, leave_to_others},
     },
     lease::{Lease, LeaseState},
     stops::Stop,
 };
 use crate::{
     Disposition, Refusal, RefusalCode,
-    record::{Fit, Misfit, OpenStep, Step},
+    record::{Fit, Misfit, Step},
 };
 
 /// A step that takes longer is saved as begun, so that the task knows of it after a crash. A quicker
@@ -27,10 +28,10 @@ const SLOW_STEP: Duration = Duration::from_millis(20);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Barrier {
-    pub step: String,
+    step: String,
     pub reason: Reason,
-    /// Whether it keeps a step from ending, which then cannot end first.
-    pub is_in_a_step: bool,
+    /// Whether the steps beside it may still end first.
+    is_patient: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +48,7 @@ impl Barrier {
             Reason::TooOld => Cause::TooOld.as_str(),
             Reason::Misfit(Fit::Partial) => {
                 "its value has a part that its type would drop, so the task needs a server that \
-                 reads it: a release runs it without that part"
+                 reads it: a release runs it without such parts"
             }
             Reason::Misfit(_) => {
                 "its value does not fit its type, so the task needs a server that reads it"
@@ -66,7 +67,8 @@ pub(super) fn reason(
 ) -> Option<Reason> {
     let progress = &lease.claimed_task()?.progress;
     let Some(json) = saved else {
-        let time_in_doubt = lease.task_age().saturating_sub(progress.first_try_of(step)?);
+        let first_try = lease.live.lock().draft.task.as_ref()?.progress.first_try_of(step)?;
+        let time_in_doubt = lease.task_age().saturating_sub(first_try);
         return (time_in_doubt > lease.policy.retry_for).then_some(Reason::TooOld);
     };
     match fit_of(json) {
@@ -76,15 +78,25 @@ pub(super) fn reason(
     }
 }
 
-/// Has the driver end the attempt. It returns only in a future that the work has spawned.
-pub(super) async fn stop_at(lease: &Lease, barrier: Barrier) -> Refusal {
-    {
+/// Has the driver end the attempt, and returns once that is over.
+///
+/// Steps that are in flight may be waiting for this one, as one that it is inside certainly is. So
+/// they have one lease in which to end.
+pub(super) async fn stop_at(
+    lease: &Lease,
+    step: &str,
+    reason: Reason,
+    is_in_a_step: bool,
+) -> Refusal {
+    let tell_driver = |is_patient| {
         let pause = &mut lease.live.lock().pause;
-        let is_in_a_step = barrier.is_in_a_step;
-        pause.barrier.get_or_insert(barrier).is_in_a_step |= is_in_a_step;
+        let first = || Barrier { step: step.to_owned(), reason, is_patient };
+        pause.barrier.get_or_insert_with(first).is_patient &= is_patient;
         pause.wake_driver();
-    }
+    };
+    let start = Instant::now();
     while lease.is_running() {
+        tell_driver(!is_in_a_step && start.elapsed() < lease.policy.lease);
         sleep(LOOK_EVERY).await;
     }
     Refusal::new(RefusalCode::InProgress)
@@ -96,8 +108,10 @@ pub(super) async fn in_doubt<F: Future + Unpin>(
     step: &str,
     work: F,
 ) -> F::Output {
+    let Some(claim) = lease.claimed_task() else { return work.await };
+    open(lease, step);
     // A task that holds does not run again after a crash.
-    if !open(lease, step) || lease.policy.holds() {
+    if lease.policy.holds() || claim.progress.open_steps.iter().any(|open| open.name == step) {
         return work.await;
     }
     match select(work, Box::pin(async { sleep(SLOW_STEP).await })).await {
@@ -110,33 +124,30 @@ pub(super) async fn in_doubt<F: Future + Unpin>(
     }
 }
 
-/// Returns false if it was open already, or is no task's.
-fn open(lease: &Lease, step: &str) -> bool {
-    let Some(task) = &mut lease.live.lock().draft.task else { return false };
-    let is_new = task.progress.first_try_of(step).is_none();
-    if is_new {
-        let open = OpenStep { name: step.to_owned(), first_tried: lease.task_age() };
-        task.progress.open_steps.push(open);
+fn open(lease: &Lease, step: &str) {
+    let draft = &mut lease.live.lock().draft;
+    if draft.task.as_mut().is_some_and(|task| task.progress.open(step, lease.task_age())) {
+        draft.opened.push(step.to_owned());
     }
-    is_new
 }
 
 /// Ends an attempt that has met a barrier, once the steps beside it have ended.
 pub(super) fn stop(lease: &Lease) -> Option<Stop> {
     let must_wait = {
         let LeaseState { pause, steps, .. } = &*lease.live.lock();
-        !pause.barrier.as_ref()?.is_in_a_step && steps.has_one_under_way()
+        pause.barrier.as_ref()?.is_patient && steps.has_one_under_way()
     };
-    if must_wait { None } else { stop_now(lease) }
+    if must_wait { None } else { end_attempt(lease) }
 }
 
-/// A task that is only left to other servers loses no attempt.
-pub(super) fn stop_now(lease: &Lease) -> Option<Stop> {
+/// Writes in the draft how an attempt that has met a barrier ends. Being left to other servers costs
+/// no attempt, unless a step has failed or is dropped in flight.
+pub(super) fn end_attempt(lease: &Lease) -> Option<Stop> {
     let LeaseState { pause, steps, draft, overruled, .. } = &mut *lease.live.lock();
     let (barrier, task) = (pause.barrier.as_ref()?, draft.task.as_mut()?);
     let (id, claim) = lease.claimed().next()?;
     let (now, earlier) = (lease.task_age(), claim.task.as_ref()?.progress.misfit.as_ref());
-    let since = earlier.filter(|it| it.step == barrier.step).map_or(now, |it| it.since);
+    let since = earlier.map_or(now, |it| it.since);
     if let Reason::Misfit(fit) = barrier.reason {
         task.progress.misfit = Some(Misfit { step: barrier.step.clone(), fit, since });
     }
@@ -154,6 +165,6 @@ pub(super) fn stop_now(lease: &Lease) -> Option<Stop> {
     task.note_error(&barrier.error());
     // The time varies, since this server might otherwise be the first to poll after it each time.
     let jitter = blake3::hash(&[&id.hash()[..], &claim.attempt.to_be_bytes()].concat());
-    pass(draft, claim, Duration::from_millis(1000 + 16 * u64::from(jitter.as_bytes()[0])));
+    leave_to_others(draft, Duration::from_millis(1000 + 16 * u64::from(jitter.as_bytes()[0])));
     Some(Stop::Paused)
 }

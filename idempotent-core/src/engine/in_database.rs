@@ -6,6 +6,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    barrier,
     decide::{self, Remains},
     lease::{Lease, LeaseState},
     steps,
@@ -17,7 +18,7 @@ use crate::{
         receipt::ReceiptId,
         table::{self, Row, Table},
     },
-    record::results,
+    record::{Fit, results},
     request::Target,
 };
 
@@ -83,12 +84,12 @@ where
     let id = ReceiptId::new(target, name);
     let since = lease.first_attempt_at();
     let row = Row { id: &id.text, ttl: decide::ttl(target, &lease.policy), since };
-    let step = Step { lease, table, target, id: &id, row };
+    let step = Step { name, lease, table, target, id: &id, row };
 
     // A first attempt saves the read. If the store has forgotten an earlier one, its write finds out.
     if !lease.is_first_attempt() {
         match table.read(&step.row).await {
-            Ok(Some(receipt)) => return Ok(step.result_in(&receipt)?),
+            Ok(Some(receipt)) => return Ok(step.result_in(&receipt).await?),
             Ok(None) => {}
             Err(error) => return Err(in_doubt(lease, table.explain(error).await).into()),
         }
@@ -101,7 +102,7 @@ where
     };
     // Even the work's own error may come from an earlier commit, as a duplicate order number does.
     match (table.settle(&step.row).await, failure) {
-        (Ok(Some(receipt)), _) => Ok(step.result_in(&receipt)?),
+        (Ok(Some(receipt)), _) => Ok(step.result_in(&receipt).await?),
         (Ok(None), Failure::Stopped(error)) => Err(error),
         (Ok(None), Failure::Sql(error)) => Err(lease.interrupt(table.explain(error).await).into()),
         (Err(error), Failure::Stopped(_)) | (Err(_), Failure::Sql(error)) => {
@@ -129,6 +130,7 @@ async fn without_key<P: SqlPool, T, E: From<Refusal>>(
 }
 
 struct Step<'a, P> {
+    name: &'a str,
     lease: &'a Lease,
     table: &'a Table<P>,
     target: &'a Target,
@@ -174,7 +176,10 @@ impl<P: SqlPool> Step<'_, P> {
         Ok(self.id.write(&self.lease.records, self.target, json)?)
     }
 
-    fn result_in<T: Serialize + DeserializeOwned>(&self, receipt: &str) -> Result<T, Refusal> {
+    async fn result_in<T: Serialize + DeserializeOwned>(
+        &self,
+        receipt: &str,
+    ) -> Result<T, Refusal> {
         let read = self.id.read(&self.lease.records, receipt);
         let record = read.map_err(|error| in_doubt(self.lease, error.into()))?;
         if let Some(code) = decide::mismatch(self.target, &record) {
@@ -189,7 +194,12 @@ impl<P: SqlPool> Step<'_, P> {
             return Err(self.lease.interrupt(Refusal::new(code)));
         }
         let response = record.response().ok_or_else(|| Refusal::new(RefusalCode::RecordUnreadable));
-        let result = response.and_then(|response| results::read(response.body()?));
+        let json = response.and_then(|response| response.body());
+        let json = json.map_err(|refusal| in_doubt(self.lease, refusal))?;
+        let result = match barrier::reason(self.lease, self.name, Some(json), Fit::of::<T>) {
+            Some(reason) => Err(barrier::stop_at(self.lease, self.name, reason, true).await),
+            None => results::read(json),
+        };
         result.map_err(|refusal| in_doubt(self.lease, refusal))
     }
 }

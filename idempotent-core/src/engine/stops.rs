@@ -35,12 +35,13 @@ pub(super) async fn until_one(lease: &Lease) -> Stop {
     }
 }
 
-/// For work that has returned. It may have dropped a wait or a barred step, and gone on without it.
+/// For work that has returned. It may have dropped a wait or a barred step, and succeeded without it.
 pub(super) fn at_end(lease: &Lease, has_succeeded: bool) -> Option<Stop> {
-    if has_succeeded {
-        lease.live.lock().pause.go_on();
+    if !has_succeeded {
+        return for_slip(lease);
     }
-    for_slip(lease).or_else(|| barrier::stop_now(lease))
+    lease.live.lock().pause.go_on();
+    for_slip(lease).or_else(|| barrier::end_attempt(lease))
 }
 
 fn for_slip(lease: &Lease) -> Option<Stop> {

@@ -84,7 +84,7 @@ pub(crate) struct Assignment {
     /// How many attempts no longer count: those before its last saved step, hand-back or release.
     pub earlier_attempts: u32,
     /// The time from its first attempt to when it is next due, by the store's clock. `None` before
-    /// that attempt.
+    /// that attempt, and again after a release.
     pub age_when_due: Option<Duration>,
     /// As JSON.
     pub input: Bytes,
@@ -115,7 +115,7 @@ impl Assignment {
             step_error: String::new(),
             pauses: Pauses::default(),
             trace: Bytes::new(),
-            progress: Progress::NONE,
+            progress: Progress::START,
         }
     }
 
@@ -134,23 +134,15 @@ impl Assignment {
         put_number(out, self.age_when_due.map_or(0, |age| age.as_millis().max(1) as u64));
         put_bytes(out, &self.input);
         put_bytes(out, self.error.as_bytes());
-        let has_last_part = self.pauses != Pauses::default()
-            || !self.trace.is_empty()
-            || self.progress != Progress::NONE;
-        if has_last_part || self.deaths > 0 || self.fit != Fit::Whole || !self.step_error.is_empty()
-        {
-            put_number(out, self.deaths.into());
-            out.push(self.fit as u8);
-            put_bytes(out, self.step_error.as_bytes());
-        }
-        if has_last_part {
-            self.pauses.write(out);
-            put_bytes(out, &self.trace);
-            self.progress.write(out);
-        }
+        put_number(out, self.deaths.into());
+        out.push(self.fit as u8);
+        put_bytes(out, self.step_error.as_bytes());
+        self.pauses.write(out);
+        put_bytes(out, &self.trace);
+        self.progress.write(out);
     }
 
-    /// `field` is a part of `record`. It may end after the error, and a later release may add to it.
+    /// `field` is a part of `record`. A later release may add to it.
     pub(super) fn read(mut field: Reader<'_>, record: &Bytes) -> Option<Self> {
         let ticket = u64::from_be_bytes(field.array()?);
         let earlier_attempts = field.number()?.try_into().ok()?;
@@ -158,17 +150,45 @@ impl Assignment {
         let mut task = Self::new(ticket, earlier_attempts, record.slice_ref(field.bytes()?));
         task.age_when_due = (age > 0).then(|| Duration::from_millis(age));
         task.error = field.text()?.to_owned();
-        if let (Some(deaths), Some(fit), Some(step_error)) =
-            (field.number(), field.byte(), field.text())
-        {
-            task.deaths = deaths.try_into().unwrap_or(u32::MAX);
-            task.fit = Fit::numbered(fit);
-            task.step_error = step_error.to_owned();
-            if let (Some(pauses), Some(trace)) = (Pauses::read(&mut field), field.bytes()) {
-                (task.pauses, task.trace) = (pauses, record.slice_ref(trace));
-                task.progress = Progress::read(&mut field).unwrap_or(Progress::NONE);
-            }
+        // As 0.2.0 writes it.
+        if field.0.is_empty() {
+            task.progress.has_unnamed_step = age > 0;
+            return Some(task);
         }
+        task.deaths = field.number()?.try_into().ok()?;
+        task.fit = Fit::numbered(field.byte()?);
+        task.step_error = field.text()?.to_owned();
+        task.pauses = Pauses::read(&mut field)?;
+        task.trace = record.slice_ref(field.bytes()?);
+        task.progress = Progress::read(&mut field)?;
         Some(task)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(bytes: Vec<u8>) -> Assignment {
+        let bytes = Bytes::from(bytes);
+        Assignment::read(Reader(&bytes), &bytes).unwrap()
+    }
+
+    fn written_again(task: &Assignment) -> Assignment {
+        let mut bytes = Vec::new();
+        task.write(&mut bytes);
+        read(bytes)
+    }
+
+    #[test]
+    fn the_next_step_of_a_task_that_0_2_0_has_tried_is_in_doubt_since_its_first_attempt() {
+        let of_age = |age| read([&[0; 9][..], &[age], b"\x011\x00"].concat());
+        assert_eq!(of_age(0).progress.first_try_of("charge"), None);
+
+        let mut tried = written_again(&of_age(100));
+        assert!(!tried.progress.open("charge", Duration::from_secs(9)));
+        let progress = written_again(&tried).progress;
+        let first_tries = ["charge", "ship"].map(|step| progress.first_try_of(step));
+        assert_eq!(first_tries, [Some(Duration::ZERO), None]);
     }
 }

@@ -21,7 +21,7 @@ pub(crate) use self::{
     codec::{Glimpse, HEAD_BYTES},
     fit::Fit,
     origin::{BusinessRecord, Holder, Origin},
-    progress::{Misfit, OpenStep, Progress},
+    progress::{Misfit, Progress},
     signal::Signal,
     state::{
         Kind, NO_REQUEST, Remark, State, Step, VACANT_FOR, holders_id, names_as_shown, new_token,

@@ -1,18 +1,22 @@
 //! What a task knows of its steps, beyond their results. A deploy may change the steps under it.
 //!
-//! Each time here is an age of the task: the time from its first attempt, by the store's clock.
+//! Each time here is an age of the task: the time from its first attempt since its submit or
+//! its last release, by the store's clock.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::Fit;
 use crate::wire::{Reader, put_bytes, put_number};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Progress {
-    /// When it first tried the step that it is at. `None` from a wait until the next attempt.
+    /// When it first tried the step that it is at. `None` if its next attempt is the first to.
     pub at_step_since: Option<Duration>,
     /// The steps that may have acted, and have no saved outcome.
     pub open_steps: Vec<OpenStep>,
+    /// Whether a step that 0.2.0 began may be open. That release names none, so the next step to run
+    /// is taken for it.
+    pub has_unnamed_step: bool,
     /// Set if its last attempt has ended at a result that its server could not read whole.
     pub misfit: Option<Misfit>,
     /// The steps of whose results a person has allowed a part to be dropped.
@@ -29,27 +33,42 @@ pub(crate) struct OpenStep {
 pub(crate) struct Misfit {
     pub step: String,
     pub fit: Fit,
-    /// Every attempt since then has ended at it.
+    /// Every attempt since then has ended at such a result.
     pub since: Duration,
 }
 
 impl Progress {
-    pub const NONE: Self = Self {
+    pub const START: Self = Self {
         at_step_since: Some(Duration::ZERO),
         open_steps: Vec::new(),
+        has_unnamed_step: false,
         misfit: None,
         accepted: Vec::new(),
     };
 
+    /// `None` if the step is not in doubt.
     pub fn first_try_of(&self, step: &str) -> Option<Duration> {
-        self.open_steps.iter().find(|open| open.name == step).map(|open| open.first_tried)
+        let open = self.open_steps.iter().find(|open| open.name == step);
+        open.map(|open| open.first_tried).or(self.has_unnamed_step.then_some(Duration::ZERO))
     }
 
-    /// What is left after a release, which accepts the dropped part that the task was held for.
-    pub fn released(&self) -> Self {
-        let partial = self.misfit.iter().filter(|misfit| misfit.fit == Fit::Partial);
-        let accepted = self.accepted.iter().chain(partial.map(|misfit| &misfit.step));
-        Self { accepted: accepted.cloned().collect(), ..Self::NONE }
+    /// Notes that a step begins. Returns whether it was not in doubt before.
+    pub fn open(&mut self, step: &str, now: Duration) -> bool {
+        let earlier = self.first_try_of(step);
+        self.has_unnamed_step = false;
+        self.open_steps.retain(|open| open.name != step);
+        self.open_steps.push(OpenStep { name: step.into(), first_tried: earlier.unwrap_or(now) });
+        earlier.is_none()
+    }
+
+    /// What is left after a release. If the task was held for a part that would be dropped, that is
+    /// accepted for all that it has `saved` so far.
+    pub fn released<'a>(&'a self, saved: impl Iterator<Item = &'a str>) -> Self {
+        let mut accepted = BTreeSet::from_iter(self.accepted.iter().map(String::as_str));
+        if let Some(misfit) = self.misfit.as_ref().filter(|misfit| misfit.fit == Fit::Partial) {
+            accepted.extend(saved.chain([misfit.step.as_str()]));
+        }
+        Self { accepted: accepted.into_iter().map(String::from).collect(), ..Self::START }
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
@@ -60,6 +79,7 @@ impl Progress {
             put_bytes(out, open.name.as_bytes());
             put_number(out, millis(open.first_tried));
         }
+        out.push(self.has_unnamed_step.into());
         out.push(self.misfit.as_ref().map_or(Fit::Whole, |misfit| misfit.fit) as u8);
         if let Some(misfit) = &self.misfit {
             put_bytes(out, misfit.step.as_bytes());
@@ -70,12 +90,13 @@ impl Progress {
     }
 
     pub(super) fn read(field: &mut Reader<'_>) -> Option<Self> {
-        let mut progress = Self::NONE;
+        let mut progress = Self::START;
         progress.at_step_since = field.number()?.checked_sub(1).map(Duration::from_millis);
         for _ in 0..field.number()? {
             let (name, first_tried) = name_and_age(field)?;
             progress.open_steps.push(OpenStep { name, first_tried });
         }
+        progress.has_unnamed_step = field.byte()? > 0;
         let fit = Fit::numbered(field.byte()?);
         if fit.is_misfit() {
             let (step, since) = name_and_age(field)?;

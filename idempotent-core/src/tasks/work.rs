@@ -38,11 +38,10 @@ impl<'a> Attempted<'a> {
         self.has_erred = true;
         // The error may quote the input, so only the record has it.
         lease.note_error(&error);
-        if let (Ending::Errored, Some((asked, nth)), Some((id, claim))) =
+        if let (Ending::Errored, Some((asked, nth)), Some((id, _))) =
             (ending, waits::deferral(lease), lease.claimed().next())
         {
-            let time = self.kind.crowd.wait(asked, nth, id.hash());
-            defer(&mut lease.live.lock().draft, claim, time);
+            defer(&mut lease.live.lock().draft, self.kind.crowd.wait(asked, nth, id.hash()));
             return Ending::Paused;
         }
         tracing::warn!("an attempt at a task failed");

@@ -383,6 +383,8 @@ pub(crate) struct Draft {
     pub task: Option<Box<Assignment>>,
     /// The steps that are signals.
     pub signals: Vec<String>,
+    /// The steps that this attempt at a task is the first to put in doubt.
+    pub opened: Vec<String>,
     /// How long a task pauses after this attempt, in the place of the delay after a failure.
     pub pause: Option<Duration>,
 }

@@ -66,7 +66,7 @@ pub(crate) fn deaths(found: &Stored) -> u32 {
     earlier.saturating_add(u32::from(found.task_state() == Some(TaskState::Abandoned)))
 }
 
-/// The time since its first attempt.
+/// The time since its first attempt, or its first after a release.
 pub(crate) fn age(found: &Stored) -> Option<Duration> {
     let record = &found.record;
     let kept_when_due = record.retention + record.wait().map_or(Duration::ZERO, |_| FOR_WAIT);
@@ -136,19 +136,28 @@ pub fn begin_wait(draft: &mut Draft, wait: Wait, time: Duration) {
 }
 
 /// An attempt in which nothing happened leaves the count of failures, and the steps that are in
-/// doubt, as its claim has them.
-pub fn pass(draft: &mut Draft, claim: &Record, time: Duration) {
-    let (Some(task), Some(claimed)) = (&mut draft.task, &claim.task) else { return };
+/// doubt, as they were. Gives the task, if the draft is one's.
+fn pass(draft: &mut Draft, time: Duration) -> Option<&mut Assignment> {
+    let task = draft.task.as_deref_mut()?;
     (task.earlier_attempts, draft.pause) = (task.earlier_attempts.saturating_add(1), Some(time));
     task.pauses.attempts = task.pauses.attempts.saturating_add(1);
-    task.progress.open_steps.clone_from(&claimed.progress.open_steps);
+    task.progress.open_steps.retain(|open| !draft.opened.contains(&open.name));
+    Some(task)
 }
 
-/// As [`pass`], for an attempt that a provider has turned away.
-pub fn defer(draft: &mut Draft, claim: &Record, time: Duration) {
-    pass(draft, claim, time);
-    if let Some(task) = &mut draft.task {
-        task.pauses.deferrals = task.pauses.deferrals.saturating_add(1);
+/// For an attempt that a provider has turned away.
+pub fn defer(draft: &mut Draft, time: Duration) {
+    let Some(task) = pass(draft, time) else { return };
+    task.pauses.deferrals = task.pauses.deferrals.saturating_add(1);
+}
+
+/// For an attempt that could not read what the task has saved. If nothing else has kept the task
+/// from its step, that step's day has yet to begin.
+pub fn leave_to_others(draft: &mut Draft, time: Duration) {
+    let number = draft.number;
+    let Some(task) = pass(draft, time) else { return };
+    if task.earlier_attempts >= number && task.pauses.deferrals == 0 {
+        task.progress.at_step_since = None;
     }
 }
 

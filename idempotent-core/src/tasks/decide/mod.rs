@@ -215,7 +215,7 @@ pub(crate) fn released(old: &Record, token: u64) -> Record {
         },
         pauses: Pauses { deferrals: 0, wait: None, ..task.pauses },
         trace: task.trace.clone(),
-        progress: task.progress.released(),
+        progress: task.progress.released(old.finished_steps()),
         ..Assignment::new(token, old.attempt, task.input.clone())
     };
     Record {

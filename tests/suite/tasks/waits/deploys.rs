@@ -1,15 +1,19 @@
 //! A deploy changes a task while it waits, or while one of its steps is in doubt.
 
+mod in_doubt;
+
 use std::{sync::Arc, time::Duration};
 
 use anyhow::bail;
 use futures::future::try_join;
 use idempotent_actix::{
-    Attempt, Idempotency, KeyState, Lookup, OnUnknown, Task, testing::TestStore,
+    Attempt, Database, Idempotency, KeyState, Lookup, OnUnknown, Task, testing::TestStore,
 };
-use idempotent_tests::{app::Probe, pause, until};
+use idempotent_tests::{app::Probe, pause, receipts::shop, until};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use sqlx::SqlitePool;
+use tempfile::TempDir;
 
 use super::{DAY, LONG, MINUTE, status, test_service};
 
@@ -112,7 +116,7 @@ async fn a_signal_that_no_server_reads_whole_is_held_and_a_release_drops_only_a_
     let store = TestStore::new();
     let server = signalled::<Paid>(&store, &WITH_TIP).await;
     let cause = is_held(&server, &store).await;
-    assert!(cause.contains("`paid`") && cause.contains("without that part"), "{cause}");
+    assert!(cause.contains("`paid`") && cause.contains("without such parts"), "{cause}");
     release(&server, &store).await;
     assert_eq!(result(&server).await, Some(json!({"cents": 500})));
 
@@ -153,16 +157,7 @@ where
 
 #[tokio::test]
 async fn a_steps_result_with_a_new_field_is_left_too_once_the_steps_beside_it_have_ended() {
-    let ((store, first), mails) = (test_service(), Arc::default());
-    let saves_a_quote = async |attempt: Attempt, (): ()| {
-        attempt.step("quote", async { anyhow::Ok(WITH_TIP) }).await?;
-        anyhow::Ok(attempt.sleep("night", DAY).await?)
-    };
-    first.task("order", saves_a_quote).start().submit(1, &()).await.unwrap();
-    first.run_due_tasks().await.unwrap();
-    assert!(first.drain(LONG).await);
-    store.advance(DAY);
-
+    let (store, mails) = (with_two_quotes().await, Arc::default());
     let old = quoting(&store, || Paid { cents: 0 }, &mails);
     old.run_due_tasks().await.unwrap();
     assert_eq!(state(&old).await, KeyState::Waiting);
@@ -172,80 +167,103 @@ async fn a_steps_result_with_a_new_field_is_left_too_once_the_steps_beside_it_ha
     assert_eq!((result(&new).await, mails.count()), (Some(json!(WITH_TIP)), 1));
 }
 
-/// How the first charge ends, before the deploy.
-#[derive(Clone, Copy, PartialEq)]
-enum Charge {
-    LosesItsReply,
-    IsTurnedAway,
-    DiesWithItsServer,
-}
-
-/// A version that has a step and a `wait` before its charge takes over. Gives its count of charges.
-async fn deploy_after(charge: Charge, wait: Duration) -> (TestStore, Idempotency, Arc<Probe>) {
-    let ((store, old), calls) = (test_service(), Arc::<Probe>::default());
-    let own = calls.clone();
-    let old_work = async move |attempt: Attempt, (): ()| {
-        let call = async {
-            own.add();
-            match charge {
-                Charge::LosesItsReply => {}
-                Charge::IsTurnedAway => attempt.retry_after(MINUTE),
-                Charge::DiesWithItsServer => pause(1500).await,
-            }
-            bail!("no charge is confirmed")
-        };
-        attempt.step::<(), _>("charge", call).await
-    };
-    if charge == Charge::DiesWithItsServer {
-        store.abandon_next_attempt();
-    }
-    old.task("order", old_work).start().submit(1, &()).await.unwrap();
-    until("the charge begins", async || calls.count() > 0).await;
-    assert!(old.drain(LONG).await);
-
-    let (new, charges) = (Idempotency::new(store.clone()), Arc::<Probe>::default());
-    let own = charges.clone();
-    let new_work = async move |attempt: Attempt, (): ()| {
-        attempt.step("announce", async { anyhow::Ok(()) }).await?;
-        attempt.sleep("notice", wait).await?;
-        attempt.step("charge", async { anyhow::Ok(own.add()) }).await
-    };
-    new.task("order", new_work).start();
-    new.finish_tasks(&store).await.unwrap();
-    (store, new, charges)
-}
-
-#[tokio::test]
-async fn a_new_wait_does_not_give_a_step_that_is_in_doubt_another_day() {
-    for charge in [Charge::LosesItsReply, Charge::DiesWithItsServer] {
-        let (store, server, charges) = deploy_after(charge, 2 * DAY).await;
-        let cause = is_held(&server, &store).await;
-        assert!(cause.contains("`charge`") && cause.contains("over a day ago"), "{cause}");
-        assert_eq!(charges.count(), 0);
-        release(&server, &store).await;
-        assert_eq!(result(&server).await, Some(1));
-    }
-}
-
-#[tokio::test]
-async fn a_new_wait_holds_no_task_within_its_day_or_with_nothing_in_doubt() {
-    for (charge, wait) in [(Charge::LosesItsReply, DAY / 2), (Charge::IsTurnedAway, 2 * DAY)] {
-        let (_, server, _) = deploy_after(charge, wait).await;
-        assert_eq!(result(&server).await, Some(1));
-    }
-}
-
-#[tokio::test]
-async fn a_step_in_doubt_that_is_never_called_again_holds_nothing() {
-    let (store, server) = test_service();
+/// A store with a task that has saved two quotes, each with a tip, and is due.
+async fn with_two_quotes() -> TestStore {
+    let (store, first) = test_service();
     let work = async |attempt: Attempt, (): ()| {
-        if attempt.number() == 1 {
-            attempt.step::<(), _>("by-card", async { bail!("the reply was lost") }).await?;
+        for name in ["quote", "second-quote"] {
+            attempt.step(name, async { anyhow::Ok(WITH_TIP) }).await?;
         }
-        attempt.sleep("notice", 2 * DAY).await?;
-        attempt.step("by-invoice", async { anyhow::Ok(()) }).await
+        anyhow::Ok(attempt.sleep("night", DAY).await?)
+    };
+    first.task("order", work).start().submit(1, &()).await.unwrap();
+    first.run_due_tasks().await.unwrap();
+    assert!(first.drain(LONG).await);
+    store.advance(DAY);
+    store
+}
+
+/// Reads a saved quote without its tip.
+async fn cents_of(attempt: Attempt, quote: &str) -> anyhow::Result<u64> {
+    Ok(attempt.step(quote, async { anyhow::Ok(Paid { cents: 0 }) }).await?.cents)
+}
+
+#[tokio::test]
+async fn one_release_accepts_all_that_is_saved_in_any_order_and_under_any_retry_for() {
+    for retry_for in [DAY, MINUTE] {
+        let (store, calls) = (with_two_quotes().await, Probe::default());
+        let work = async move |attempt: Attempt, (): ()| {
+            let mut quotes = ["quote", "second-quote"];
+            quotes.rotate_left(calls.add() % 2);
+            let first = cents_of(attempt.clone(), quotes[0]).await?;
+            anyhow::Ok(first + cents_of(attempt, quotes[1]).await?)
+        };
+        let server = Idempotency::new(store.clone());
+        server.task("order", work).retry_for(retry_for).start();
+        for _ in 0..8 {
+            server.run_due_tasks().await.unwrap();
+            store.advance(MINUTE);
+        }
+        assert_eq!(state(&server).await, KeyState::Unknown);
+        release(&server, &store).await;
+        assert_eq!(result(&server).await, Some(1000));
+    }
+}
+
+#[tokio::test]
+async fn a_step_that_awaits_such_a_result_does_not_keep_its_task_from_other_servers() {
+    let server = Idempotency::new(with_two_quotes().await);
+    let work = async |attempt: Attempt, (): ()| {
+        let spawned = async { actix_web::rt::spawn(cents_of(attempt.clone(), "quote")).await? };
+        attempt.step("outer", spawned).await
+    };
+    server.task("order", work).lease(Duration::from_secs(3)).start();
+    let error = async || status(&server, "order", 1).await.last_error;
+    until("its attempt ends", async || error().await.is_some_and(|it| it.contains("`quote`")))
+        .await;
+}
+
+#[tokio::test]
+async fn a_step_that_fails_beside_such_a_result_keeps_its_own_error() {
+    let server = Idempotency::new(with_two_quotes().await);
+    let work = async |attempt: Attempt, (): ()| {
+        let mail = async {
+            pause(50).await;
+            bail!("the mail bounced")
+        };
+        try_join(attempt.step::<(), _>("mail", mail), cents_of(attempt.clone(), "quote")).await
+    };
+    server.task("order", work).attempts(1).start();
+    server.run_due_tasks().await.unwrap();
+    assert_eq!(status(&server, "order", 1).await.last_error.unwrap(), "the mail bounced");
+}
+
+/// A task that commits a quote in `database`, on a store that knows nothing of it.
+async fn committing<T>(
+    database: &Database<SqlitePool>,
+    quote: fn() -> T,
+) -> (TestStore, Idempotency)
+where
+    T: Serialize + DeserializeOwned + 'static,
+{
+    let ((store, server), database) = (test_service(), database.clone());
+    let work = async move |attempt: Attempt, (): ()| {
+        let quote = attempt.step_in(&database, "quote", async |_| anyhow::Ok(quote())).await?;
+        anyhow::Ok(serde_json::to_value(quote)?)
     };
     server.task("order", work).start().submit(1, &()).await.unwrap();
-    server.finish_tasks(&store).await.unwrap();
-    assert_eq!(state(&server).await, KeyState::Succeeded);
+    server.run_due_tasks().await.unwrap();
+    (store, server)
+}
+
+#[tokio::test]
+async fn a_receipt_with_a_new_field_is_not_read_in_part_before_a_release() {
+    let folder = TempDir::new().unwrap();
+    let url = format!("sqlite://{}/shop.sqlite?mode=rwc", folder.path().display());
+    let database = shop(SqlitePool::connect(&url).await.unwrap()).await;
+    let _new = committing(&database, || WITH_TIP).await;
+    let (store, old) = committing(&database, || Paid { cents: 0 }).await;
+    assert!(is_held(&old, &store).await.contains("`quote`"));
+    release(&old, &store).await;
+    assert_eq!(result(&old).await, Some(json!({"cents": 500})));
 }
