@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -273,9 +272,9 @@ impl Attempt {
             None => {
                 self.prepare().await.map_err(refuse)?;
                 visit.stage = Stage::Running;
+                barrier::open(&self.lease, name);
                 let work = work.instrument(if_wanted(|| tracing::info_span!("step", step = name)));
-                let work = pin!(IN_A_STEP.scope(name.into(), work));
-                let work = barrier::in_doubt(&self.lease, name, work);
+                let work = IN_A_STEP.scope(name.into(), work);
                 let value = work.await.inspect_err(|_| visit.stage = Stage::Failed)?;
                 visit.stage = Stage::Done;
                 self.keep_result(name, role, &value).map_err(refuse)?;
@@ -305,7 +304,7 @@ impl Attempt {
         *number = number.saturating_sub(1).max(1);
     }
 
-    /// Enters a step, unless it is a barrier or comes after one. Gives its saved result too.
+    /// Enters a step, unless it is a barrier or would begin after one. Gives its saved result too.
     async fn reach<'a>(
         &'a self,
         name: &'a str,
@@ -313,7 +312,8 @@ impl Attempt {
         fit_of: fn(&[u8]) -> Fit,
     ) -> Result<(Visit<'a>, Option<Bytes>), Refusal> {
         let earlier = self.lease.live.lock().pause.barrier.as_ref().map(|it| it.reason);
-        let reason = match earlier {
+        let outer = current_step();
+        let reason = match earlier.filter(|_| outer.is_none()) {
             Some(reason) => reason,
             None => {
                 let (visit, saved) = self.enter(name, role)?;
@@ -323,7 +323,7 @@ impl Attempt {
                 }
             }
         };
-        Err(Box::pin(barrier::stop_at(&self.lease, name, reason, current_step().is_some())).await)
+        Err(Box::pin(barrier::stop_at(&self.lease, name, reason, outer.as_deref())).await)
     }
 
     fn enter<'a>(

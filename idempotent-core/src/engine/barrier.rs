@@ -4,9 +4,11 @@
 //! Such a step does not return while its attempt lasts, since its `Err` could be taken for its failure
 //! and lead to a refund.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use futures::future::{Either, select};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -30,8 +32,10 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct Barrier {
     step: String,
     pub reason: Reason,
-    /// Whether the steps beside it may still end first.
-    is_patient: bool,
+    /// The steps that it is inside, which cannot end.
+    stuck: Vec<String>,
+    /// Other steps in flight may be waiting for it too. So they have only one lease in which to end.
+    wait_until: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -78,56 +82,46 @@ pub(super) fn reason(
     }
 }
 
-/// Has the driver end the attempt, and returns once that is over.
-///
-/// Steps that are in flight may be waiting for this one, as one that it is inside certainly is. So
-/// they have one lease in which to end.
+/// Has the driver end the attempt, and returns once that is over. `outer` is the step that it is inside.
 pub(super) async fn stop_at(
     lease: &Lease,
     step: &str,
     reason: Reason,
-    is_in_a_step: bool,
+    outer: Option<&str>,
 ) -> Refusal {
-    let tell_driver = |is_patient| {
-        let pause = &mut lease.live.lock().pause;
-        let first = || Barrier { step: step.to_owned(), reason, is_patient };
-        pause.barrier.get_or_insert_with(first).is_patient &= is_patient;
-        pause.wake_driver();
-    };
-    let start = Instant::now();
+    let wait_until = Instant::now() + lease.policy.lease;
+    let first = || Barrier { step: step.to_owned(), reason, stuck: Vec::new(), wait_until };
+    lease.live.lock().pause.barrier.get_or_insert_with(first).stuck.extend(outer.map(String::from));
     while lease.is_running() {
-        tell_driver(!is_in_a_step && start.elapsed() < lease.policy.lease);
+        lease.live.lock().pause.wake_driver();
         sleep(LOOK_EVERY).await;
     }
     Refusal::new(RefusalCode::InProgress)
 }
 
-/// Runs a step's work, which is in doubt from now until its outcome is saved.
-pub(super) async fn in_doubt<F: Future + Unpin>(
-    lease: &Arc<Lease>,
-    step: &str,
-    work: F,
-) -> F::Output {
-    let Some(claim) = lease.claimed_task() else { return work.await };
-    open(lease, step);
-    // A task that holds does not run again after a crash.
-    if lease.policy.holds() || claim.progress.open_steps.iter().any(|open| open.name == step) {
-        return work.await;
-    }
-    match select(work, Box::pin(async { sleep(SLOW_STEP).await })).await {
-        Either::Left((output, _)) => output,
-        Either::Right(((), work)) => {
-            let own = lease.clone();
-            lease.keeper.runtime.spawn(async move { _ = own.renew("step").await });
-            work.await
+/// Notes that a step's work begins. It is in doubt until its outcome is saved.
+pub(super) fn open(lease: &Arc<Lease>, step: &str) {
+    let Some(claim) = lease.claimed_task() else { return };
+    {
+        let draft = &mut lease.live.lock().draft;
+        if draft.task.as_mut().is_some_and(|task| task.progress.open(step, lease.task_age())) {
+            draft.opened.push(step.to_owned());
         }
+    }
+    if claim.progress.open_steps.iter().all(|open| open.name != step) {
+        // The step may block its own thread.
+        lease.keeper.runtime.spawn(save_if_slow(Arc::downgrade(lease), step.to_owned()));
     }
 }
 
-fn open(lease: &Lease, step: &str) {
-    let draft = &mut lease.live.lock().draft;
-    if draft.task.as_mut().is_some_and(|task| task.progress.open(step, lease.task_age())) {
-        draft.opened.push(step.to_owned());
+async fn save_if_slow(lease: Weak<Lease>, step: String) {
+    sleep(SLOW_STEP).await;
+    let is_working = |lease: &Arc<Lease>| {
+        let LeaseState { steps, draft, .. } = &*lease.live.lock();
+        steps.under_way().any(|it| it == step) && draft.steps.iter().all(|it| it.name != step)
+    };
+    if let Some(lease) = lease.upgrade().filter(is_working) {
+        let _ = lease.renew("step").await;
     }
 }
 
@@ -135,7 +129,9 @@ fn open(lease: &Lease, step: &str) {
 pub(super) fn stop(lease: &Lease) -> Option<Stop> {
     let must_wait = {
         let LeaseState { pause, steps, .. } = &*lease.live.lock();
-        pause.barrier.as_ref()?.is_patient && steps.has_one_under_way()
+        let Barrier { stuck, wait_until, .. } = pause.barrier.as_ref()?;
+        let can_end = |step| stuck.iter().all(|it| it != step);
+        steps.under_way().any(can_end) && Instant::now() < *wait_until
     };
     if must_wait { None } else { end_attempt(lease) }
 }

@@ -197,7 +197,9 @@ impl<P: SqlPool> Step<'_, P> {
         let json = response.and_then(|response| response.body());
         let json = json.map_err(|refusal| in_doubt(self.lease, refusal))?;
         let result = match barrier::reason(self.lease, self.name, Some(json), Fit::of::<T>) {
-            Some(reason) => Err(barrier::stop_at(self.lease, self.name, reason, true).await),
+            Some(reason) => {
+                Err(barrier::stop_at(self.lease, self.name, reason, Some(self.name)).await)
+            }
             None => results::read(json),
         };
         result.map_err(|refusal| in_doubt(self.lease, refusal))

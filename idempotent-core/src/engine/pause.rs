@@ -10,7 +10,7 @@ use crate::{record::Wait, records::write::Write};
 #[derive(Default)]
 pub(crate) struct Pause {
     pub stage: Stage,
-    /// The first that the work has met. No step or wait is entered after it.
+    /// The first that the work has met. After it, steps begin only inside those that are in flight.
     pub barrier: Option<Barrier>,
     /// The fix for a wait that cannot be kept. It ends the attempt, since an `Err` could be taken for
     /// the wait's end, as in a `select`.

@@ -224,8 +224,13 @@ impl Steps {
         self.reached.iter().any(|(reached, stage)| reached == name && *stage == Stage::Done)
     }
 
+    pub fn under_way(&self) -> impl Iterator<Item = &str> {
+        let is_under_way = |it: &&(_, Stage)| matches!(it.1, Stage::Starting | Stage::Saving);
+        self.reached.iter().filter(is_under_way).map(|(name, _)| name.as_str())
+    }
+
     pub fn has_one_under_way(&self) -> bool {
-        self.reached.iter().any(|(_, stage)| matches!(stage, Stage::Starting | Stage::Saving))
+        self.under_way().next().is_some()
     }
 
     pub fn trail(&self) -> Trail {

@@ -121,7 +121,7 @@ impl Assignment {
 
     /// The number that a person is shown for an attempt.
     pub fn count(&self, attempt: u32) -> u32 {
-        attempt.saturating_sub(self.pauses.attempts).max(attempt.min(1))
+        counted(attempt, self.pauses.attempts)
     }
 
     pub fn note_error(&mut self, error: &str) {
@@ -163,6 +163,10 @@ impl Assignment {
         task.progress = Progress::read(&mut field)?;
         Some(task)
     }
+}
+
+pub(super) fn counted(attempt: u32, pauses: u32) -> u32 {
+    attempt.saturating_sub(pauses).max(attempt.min(1))
 }
 
 #[cfg(test)]

@@ -61,6 +61,7 @@ const RECOVERS: u8 = 0x43;
 const KEPT_FOR_PARENT: u8 = 0x44;
 /// It is no lasting field, so that an older release's erasure drops it too.
 const PAST_STEP: u8 = 0x45;
+const PAST_PAUSES: u8 = 0x46;
 /// A reader keeps the unknown fields below this tag, and refuses the record for any other.
 const FIRST_CRITICAL: u8 = 0x80;
 /// A release that knows no tasks must neither run nor free one.
@@ -168,6 +169,9 @@ pub(super) fn write(record: &Record, out: &mut Vec<u8>) {
     }
     if let Some(Note(json)) = &record.note {
         put_field(out, NOTE, &[json.as_bytes()]);
+    }
+    if record.past_pauses > 0 {
+        put_short(out, PAST_PAUSES, &record.past_pauses.to_be_bytes());
     }
     for name in &record.past_steps {
         put_field(out, PAST_STEP, &[name.as_bytes()]);
@@ -393,6 +397,7 @@ fn decode_clear(mut bytes: Bytes) -> Option<Box<Record>> {
                 Some(remark) => record.remark = Some(remark),
                 None => record.later.push((tag, bytes.slice_ref(field.0))),
             },
+            PAST_PAUSES => record.past_pauses = u32::from_be_bytes(field.array()?),
             PAST_STEP => record.past_steps.push(str::from_utf8(field.0).ok()?.to_owned()),
             SETTLED_FOR => record.settled_for = Some(read_millis(field)?),
             // One that cannot be read is kept as it is, since the work can do without it.

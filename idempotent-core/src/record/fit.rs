@@ -2,7 +2,7 @@
 //! written it, and serde drops in silence a field that it does not know.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     hash::{BuildHasher, Hash, RandomState},
 };
 
@@ -10,6 +10,9 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::results;
+
+/// Each costs one more reading of the whole value. A renamed map has a path for each of its keys.
+const MOST_PATHS_TRIED: usize = 64;
 
 /// What is known of whether the servers' type can read a value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,8 +51,13 @@ impl Fit {
             return Self::Partial;
         };
         let (lost, gained) = (without(&before, &after, |it| it), without(&after, &before, |it| it));
-        let has_new_names =
-            || without(&lost, &gained, |it| it.value).is_empty() && !skips::<T>(stored);
+        // A field that is gone may have had, by chance, the value that another has by default.
+        let has_new_names = || {
+            let paths = HashSet::<_>::from_iter(lost.iter().map(|it| it.path));
+            let is_read = |path| is_read::<T>(stored, path, &after, &hasher);
+            without(&lost, &gained, |it| it.value).is_empty()
+                && paths.into_iter().take(MOST_PATHS_TRIED).all(is_read)
+        };
         // As a field that encrypts itself is.
         let is_written_afresh =
             || without(&lost, &gained, |it| it.path).is_empty() && write() != written;
@@ -61,18 +69,38 @@ impl Fit {
     }
 }
 
-/// A string, number or boolean, as two hashes. Its path has no positions, since a set's order varies.
+/// A string, a number, a boolean, or that a field is there, as two hashes. Its path has no positions, since a set's order varies.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Leaf {
     path: u64,
     value: u64,
 }
 
-/// It cannot see into a flattened field or a tagged enum, so it does not do alone.
-fn skips<T: DeserializeOwned>(json: &[u8]) -> bool {
-    let (mut reader, mut has_skipped) = (serde_json::Deserializer::from_slice(json), false);
-    let _: Result<T, _> = serde_ignored::deserialize(&mut reader, |_| has_skipped = true);
-    has_skipped
+/// Whether another value at `path` makes the type fail, or give more than its `usual` leaves.
+fn is_read<T>(stored: &[u8], path: u64, usual: &[Leaf], hasher: &RandomState) -> bool
+where
+    T: Serialize + DeserializeOwned,
+{
+    let read_with_another_value = || {
+        let mut json = serde_json::from_slice(stored).ok()?;
+        spoil(&mut json, 0, path, hasher);
+        leaves(&serde_json::to_vec(&serde_json::from_value::<T>(json).ok()?).ok()?, hasher)
+    };
+    read_with_another_value().is_none_or(|read| !without(&read, usual, |it| it).is_empty())
+}
+
+/// Replaces all that is at `path`. `json` itself is at `own_path`.
+fn spoil(json: &mut Value, own_path: u64, path: u64, hasher: &RandomState) {
+    match json {
+        _ if own_path == path => *json = "another value".into(),
+        Value::Array(items) => items.iter_mut().for_each(|it| spoil(it, own_path, path, hasher)),
+        Value::Object(fields) => {
+            for (name, field) in fields {
+                spoil(field, hasher.hash_one((own_path, name)), path, hasher);
+            }
+        }
+        _ => {}
+    }
 }
 
 fn leaves(json: &[u8], hasher: &RandomState) -> Option<Vec<Leaf>> {
@@ -81,8 +109,13 @@ fn leaves(json: &[u8], hasher: &RandomState) -> Option<Vec<Leaf>> {
         match value {
             Value::Null => {}
             Value::Array(items) => to_visit.extend(items.into_iter().map(|item| (path, item))),
-            Value::Object(fields) => to_visit
-                .extend(fields.into_iter().map(|(name, it)| (hasher.hash_one((path, name)), it))),
+            Value::Object(fields) => {
+                for (name, field) in fields.into_iter().filter(|(_, field)| !field.is_null()) {
+                    let path = hasher.hash_one((path, name));
+                    leaves.push(Leaf { path, value: 0 });
+                    to_visit.push((path, field));
+                }
+            }
             // An integer that is read as a float is the same number.
             plain => {
                 let value = hasher.hash_one(plain.to_string().trim_end_matches(".0"));
@@ -132,7 +165,10 @@ mod tests {
     #[serde(tag = "by")]
     enum Pay {
         Card {
+            #[serde(alias = "digits")]
             last: u32,
+            #[serde(default)]
+            refunded: bool,
         },
         #[serde(other)]
         Other,
@@ -146,6 +182,10 @@ mod tests {
             (r#"{"cents":5,"seats":[2,1]}"#, Fit::Whole),
             (r#"{"cents":5,"discount":null}"#, Fit::Whole),
             (r#"{"cents":5,"pay":{"by":"Card","last":7}}"#, Fit::Whole),
+            (r#"{"cents":5,"pay":{"by":"Card","digits":0}}"#, Fit::Whole),
+            (r#"{"cents":5,"pay":{"by":"Card","last":7,"disputed":false}}"#, Fit::Partial),
+            (r#"{"cents":5,"hold":{"Fraud":{}}}"#, Fit::Partial),
+            (r#"{"cents":5,"allowed":[]}"#, Fit::Partial),
             (r#"{"cents":5,"discount":10}"#, Fit::Partial),
             (r#"{"cents":5,"discount":0}"#, Fit::Partial),
             (r#"{"cents":5,"seats":[1,1]}"#, Fit::Partial),

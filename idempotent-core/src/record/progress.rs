@@ -62,13 +62,19 @@ impl Progress {
     }
 
     /// What is left after a release. If the task was held for a part that would be dropped, that is
-    /// accepted for all that it has `saved` so far.
+    /// accepted for all that it has `saved` so far. A step in doubt may run now, and for one more day.
     pub fn released<'a>(&'a self, saved: impl Iterator<Item = &'a str>) -> Self {
         let mut accepted = BTreeSet::from_iter(self.accepted.iter().map(String::as_str));
         if let Some(misfit) = self.misfit.as_ref().filter(|misfit| misfit.fit == Fit::Partial) {
             accepted.extend(saved.chain([misfit.step.as_str()]));
         }
-        Self { accepted: accepted.into_iter().map(String::from).collect(), ..Self::START }
+        let renewed = |open: &OpenStep| OpenStep { first_tried: Duration::ZERO, ..open.clone() };
+        Self {
+            open_steps: self.open_steps.iter().map(renewed).collect(),
+            has_unnamed_step: self.has_unnamed_step,
+            accepted: accepted.into_iter().map(String::from).collect(),
+            ..Self::START
+        }
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {

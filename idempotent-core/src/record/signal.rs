@@ -18,7 +18,7 @@ pub(crate) enum Signal<T> {
 impl<T: Serialize + DeserializeOwned> Signal<T> {
     /// Takes the JSON of a `T`, and gives that of its signal.
     pub fn around(value: &[u8]) -> Vec<u8> {
-        let kind = if type_name::<T>().contains("serde_json::") { "plain" } else { "typed" };
+        let kind = if type_name::<T>().starts_with("serde_json::") { "plain" } else { "typed" };
         [b"{\"", kind.as_bytes(), b"\":", value, b"}"].concat()
     }
 

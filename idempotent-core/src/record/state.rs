@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    assignment::{Assignment, TaskState, Wait},
+    assignment::{Assignment, TaskState, Wait, counted},
     origin::Origin,
     response::Response,
 };
@@ -155,6 +155,8 @@ pub struct Record {
     pub(crate) remark: Option<Remark>,
     /// On a task that has ended: what [`steps_as_shown`](Self::steps_as_shown) gave until then.
     pub(crate) past_steps: Vec<String>,
+    /// On a task that has ended: how many of its attempts only paused it.
+    pub(crate) past_pauses: u32,
     /// The fields of later releases, by tag.
     pub(crate) later: Vec<(u8, Bytes)>,
     /// The whole of an encrypted record that has not been opened. Only its revision, state, hold
@@ -185,6 +187,7 @@ impl Record {
             signals: Vec::new(),
             remark: None,
             past_steps: Vec::new(),
+            past_pauses: 0,
             later: Vec::new(),
             sealed: None,
         }
@@ -198,6 +201,7 @@ impl Record {
             marks: self.marks,
             parent: self.parent,
             signals: self.signals.clone(),
+            past_pauses: if matches!(state, State::Finished(_)) { self.pauses() } else { 0 },
             later: self.lasting_fields(),
             ..Self::new(revision, self.checks, state)
         }
@@ -253,7 +257,11 @@ impl Record {
 
     /// The number of its latest attempt, without those that a task ended to wait.
     pub(crate) fn counted_attempt(&self) -> u32 {
-        self.task.as_deref().map_or(self.attempt, |task| task.count(self.attempt))
+        counted(self.attempt, self.pauses())
+    }
+
+    fn pauses(&self) -> u32 {
+        self.task.as_ref().map_or(self.past_pauses, |task| task.pauses.attempts)
     }
 
     /// Whether it is a task's result that stays until its parent has ended.

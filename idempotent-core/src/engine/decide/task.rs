@@ -41,8 +41,8 @@ impl Cause {
                  were cut off with it: this input probably kills the process"
             }
             Self::TooOld => {
-                "its step was first tried over a day ago, or before its `retry_for`, so providers \
-                 may have forgotten its keys"
+                "its step was first tried longer ago than its `retry_for`, which is a day by \
+                 default, so providers may have forgotten its keys"
             }
             Self::TurnedAway => "it was told to retry later until its `retry_for` was over",
             Self::UnreadableInput => "its input no longer fits its type",

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use sqlx::SqlitePool;
 use tempfile::TempDir;
 
-use super::{DAY, LONG, MINUTE, status, test_service};
+use super::{DAY, LONG, MINUTE, soon, status, test_service};
 
 #[derive(Deserialize, Serialize)]
 struct Paid {
@@ -103,6 +103,7 @@ where
     let (new, _) = reading::<New>(&store);
     new.finish_tasks(&store).await.unwrap();
     assert_eq!(result(&new).await, Some(json!(value)));
+    assert_eq!(status(&new, "order", 1).await.attempt, 1);
 }
 
 #[tokio::test]
@@ -131,9 +132,17 @@ async fn a_signal_that_no_server_reads_whole_is_held_and_a_release_drops_only_a_
 async fn a_signal_that_was_sent_as_plain_json_may_be_read_in_part() {
     let server = signalled::<Paid>(&TestStore::new(), &json!(WITH_TIP)).await;
     assert_eq!(result(&server).await, Some(json!({"cents": 500})));
+
+    #[derive(Deserialize, Serialize)]
+    struct Wrapped<T> {
+        cents: u64,
+        event: T,
+    }
+    let typed = Wrapped { cents: 500, event: json!(1) };
+    assert_eq!(state(&signalled::<Paid>(&TestStore::new(), &typed).await).await, KeyState::Waiting);
 }
 
-/// Saves a quote, sleeps, and reads the quote again beside a slow step.
+/// Reads its quote beside a slow step that has another inside it.
 fn quoting<T>(store: &TestStore, quote: fn() -> T, mails: &Arc<Probe>) -> Idempotency
 where
     T: Serialize + DeserializeOwned + 'static,
@@ -144,7 +153,7 @@ where
         let mail = async {
             mails.add();
             pause(50).await;
-            anyhow::Ok(())
+            attempt.step("mail-sent", async { anyhow::Ok(()) }).await
         };
         let quote = attempt.step("quote", async { anyhow::Ok(quote()) });
         let (_, quote) = try_join(attempt.independent_step("mail", mail), quote).await?;
@@ -221,6 +230,18 @@ async fn a_step_that_awaits_such_a_result_does_not_keep_its_task_from_other_serv
     let error = async || status(&server, "order", 1).await.last_error;
     until("its attempt ends", async || error().await.is_some_and(|it| it.contains("`quote`")))
         .await;
+}
+
+#[tokio::test]
+async fn steps_in_flight_end_first_also_if_such_a_result_is_inside_another() {
+    let server = Idempotency::new(with_two_quotes().await);
+    let work = async |attempt: Attempt, (): ()| {
+        let outer = attempt.step("outer", cents_of(attempt.clone(), "quote"));
+        try_join(attempt.step("mail", soon(Ok(()))), outer).await
+    };
+    server.task("order", work).attempts(1).start();
+    server.run_due_tasks().await.unwrap();
+    assert_eq!(status(&server, "order", 1).await.last_step.unwrap(), "mail");
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::bail;
-use idempotent_actix::{Attempt, Idempotency, KeyState, testing::TestStore};
+use idempotent_actix::{Attempt, Idempotency, KeyState, Lookup, testing::TestStore};
 use idempotent_tests::{app::Probe, pause, until};
 
 use super::{DAY, LONG, MINUTE, is_held, release, result, state, test_service};
@@ -14,6 +14,8 @@ enum Charge {
     LosesItsReply,
     IsTurnedAway,
     DiesWithItsServer,
+    BlocksAndDies,
+    IsHeldAndReleased,
 }
 
 /// A version that has a step and a `wait` before its charge takes over. Gives its count of charges.
@@ -24,7 +26,8 @@ async fn deploy_after(charge: Charge, wait: Duration) -> (TestStore, Idempotency
         let call = async {
             own.add();
             match charge {
-                Charge::LosesItsReply => {}
+                Charge::LosesItsReply | Charge::IsHeldAndReleased => {}
+                Charge::BlocksAndDies => std::thread::sleep(Duration::from_millis(1500)),
                 Charge::IsTurnedAway => attempt.retry_after(MINUTE),
                 Charge::DiesWithItsServer => pause(1500).await,
             }
@@ -32,12 +35,16 @@ async fn deploy_after(charge: Charge, wait: Duration) -> (TestStore, Idempotency
         };
         attempt.step::<(), _>("charge", call).await
     };
-    if charge == Charge::DiesWithItsServer {
+    if matches!(charge, Charge::DiesWithItsServer | Charge::BlocksAndDies) {
         store.abandon_next_attempt();
     }
-    old.task("order", old_work).start().submit(1, &()).await.unwrap();
+    let attempts = if charge == Charge::IsHeldAndReleased { 1 } else { 10 };
+    old.task("order", old_work).attempts(attempts).start().submit(1, &()).await.unwrap();
     until("the charge begins", async || calls.count() > 0).await;
     assert!(old.drain(LONG).await);
+    if charge == Charge::IsHeldAndReleased {
+        assert!(old.release(&Lookup::new("order", 1)).await.unwrap());
+    }
 
     let (new, charges) = (Idempotency::new(store.clone()), Arc::<Probe>::default());
     let own = charges.clone();
@@ -53,10 +60,11 @@ async fn deploy_after(charge: Charge, wait: Duration) -> (TestStore, Idempotency
 
 #[tokio::test]
 async fn a_new_wait_does_not_give_a_step_that_is_in_doubt_another_day() {
-    for charge in [Charge::LosesItsReply, Charge::DiesWithItsServer] {
+    use Charge::*;
+    for charge in [LosesItsReply, DiesWithItsServer, BlocksAndDies, IsHeldAndReleased] {
         let (store, server, charges) = deploy_after(charge, 2 * DAY).await;
         let cause = is_held(&server, &store).await;
-        assert!(cause.contains("`charge`") && cause.contains("over a day ago"), "{cause}");
+        assert!(cause.contains("`charge`") && cause.contains("forgotten its keys"), "{cause}");
         assert_eq!(charges.count(), 0);
         release(&server, &store).await;
         assert_eq!(result(&server).await, Some(1));
