@@ -17,7 +17,8 @@ use super::{
         task::{Cause, MISFIT_FOR, leave_to_others},
     },
     lease::{Lease, LeaseState},
-    stops::Stop,
+    pause::{Barrier, Reason},
+    watch::Stop,
 };
 use crate::{
     Disposition, Refusal, RefusalCode,
@@ -29,37 +30,18 @@ use crate::{
 const SLOW_STEP: Duration = Duration::from_millis(20);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-pub(crate) struct Barrier {
-    step: String,
-    pub reason: Reason,
-    /// The steps that it is inside, which cannot end.
-    stuck: Vec<String>,
-    /// Other steps in flight may be waiting for it too. So they have only one lease in which to end.
-    wait_until: Instant,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Reason {
-    /// This server's type does not read its result whole.
-    Misfit(Fit),
-    /// It is in doubt, and its provider may have forgotten its key.
-    TooOld,
-}
-
-impl Barrier {
-    fn error(&self) -> String {
-        let cause = match self.reason {
-            Reason::TooOld => Cause::TooOld.as_str(),
-            Reason::Misfit(Fit::Partial) => {
-                "its value has a part that its type would drop, so the task needs a server that \
-                 reads it: a release runs it without such parts"
-            }
-            Reason::Misfit(_) => {
-                "its value does not fit its type, so the task needs a server that reads it"
-            }
-        };
-        format!("at `{}`: {cause}", self.step)
-    }
+fn error_at(barrier: &Barrier) -> String {
+    let cause = match barrier.reason {
+        Reason::TooOld => Cause::TooOld.as_str(),
+        Reason::Misfit(Fit::Partial) => {
+            "its value has a part that its type would drop, so the task needs a server that \
+             reads it: a release runs it without such parts"
+        }
+        Reason::Misfit(_) => {
+            "its value does not fit its type, so the task needs a server that reads it"
+        }
+    };
+    format!("at `{}`: {cause}", barrier.step)
 }
 
 /// Why this attempt may neither use the step's `saved` result nor run it.
@@ -152,13 +134,13 @@ pub(super) fn end_attempt(lease: &Lease) -> Option<Stop> {
     }
     let has_failed = steps.trail() == Trail::InDoubt || steps.has_open_failure(&draft.steps);
     if has_failed || overruled.is_some() {
-        return Some(Stop::Failed(barrier.error()));
+        return Some(Stop::Failed(error_at(barrier)));
     }
     if earlier.is_none() {
         let step = barrier.step.as_str();
         tracing::warn!(step, "cannot read a task's saved value whole: left to other servers");
     }
-    task.note_error(&barrier.error());
+    task.note_error(&error_at(barrier));
     // The time varies, since this server might otherwise be the first to poll after it each time.
     let jitter = blake3::hash(&[&id.hash()[..], &claim.attempt.to_be_bytes()].concat());
     leave_to_others(draft, Duration::from_millis(1000 + 16 * u64::from(jitter.as_bytes()[0])));

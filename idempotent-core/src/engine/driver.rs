@@ -16,10 +16,9 @@ use super::{
     decide::{self, Ending, Fate, Start, Verdict, task::Cause},
     guard::LeaseGuard,
     lease::ClaimedRecords,
-    stops::{self, Stop},
-    transaction,
+    stops, transaction,
     waiting::{Until, Waited},
-    watch::Cut,
+    watch::{Cut, Stop},
 };
 use crate::{
     Disposition, Refusal, RefusalCode,

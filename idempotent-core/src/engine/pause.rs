@@ -4,8 +4,10 @@ use std::task::Waker;
 
 use tokio::time::Instant;
 
-use super::barrier::Barrier;
-use crate::{record::Wait, records::write::Write};
+use crate::{
+    record::{Fit, Wait},
+    records::write::Write,
+};
 
 #[derive(Default)]
 pub(crate) struct Pause {
@@ -32,6 +34,24 @@ pub(crate) enum Stage {
     Called,
     /// The attempt ends as soon as no step is under way.
     Wanted(Wait, Instant),
+}
+
+/// A step that the attempt must not go past.
+pub(crate) struct Barrier {
+    pub step: String,
+    pub reason: Reason,
+    /// The steps that it is inside, which cannot end.
+    pub stuck: Vec<String>,
+    /// Other steps in flight may be waiting for it too. So they have only one lease in which to end.
+    pub wait_until: Instant,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Reason {
+    /// This server's type does not read its result whole.
+    Misfit(Fit),
+    /// It is in doubt, and its provider may have forgotten its key.
+    TooOld,
 }
 
 impl Pause {

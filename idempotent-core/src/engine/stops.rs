@@ -8,18 +8,9 @@ use super::{
     barrier,
     lease::{Lease, LeaseState},
     waits,
-    watch::Cut,
+    watch::{Cut, Stop},
 };
 use crate::Disposition;
-
-/// Why work is dropped before its end.
-pub(super) enum Stop {
-    Cut(Cut),
-    /// A task leaves its server, and its draft says until when.
-    Paused,
-    /// A task's attempt ends as if it had given this error.
-    Failed(String),
-}
 
 /// Returns once the work must be dropped. It must be polled after the work, each time that the
 /// work is.

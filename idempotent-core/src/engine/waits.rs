@@ -12,8 +12,7 @@ use super::{
     lease::{Lease, LeaseState},
     patience,
     pause::Stage,
-    stops::Stop,
-    watch::Cut,
+    watch::{Cut, Stop},
 };
 use crate::{Refusal, policy::MAX_TIME, record::Wait, records::signals::Mailbox};
 

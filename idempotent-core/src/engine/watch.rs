@@ -24,6 +24,15 @@ pub(crate) enum Cut {
     BadWait(&'static str),
 }
 
+/// Why work is dropped before its end.
+pub(super) enum Stop {
+    Cut(Cut),
+    /// A task leaves its server, and its draft says until when.
+    Paused,
+    /// A task's attempt ends as if it had given this error.
+    Failed(String),
+}
+
 pub(crate) struct Watch {
     seen: Mutex<Seen>,
     lost: Notify,
