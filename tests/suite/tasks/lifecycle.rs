@@ -222,7 +222,8 @@ async fn the_delay_grows_and_a_task_that_wakes_a_day_later_is_parked() {
     }
     let entry = parked(&idempotency).await;
     assert!(
-        entry.attempt() == 6 && entry.last_error().unwrap().contains("over a day"),
+        entry.attempt() == 6
+            && entry.last_error().unwrap().contains("longer ago than its `retry_for`"),
         "{entry:?}"
     );
 }
