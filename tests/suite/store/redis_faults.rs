@@ -1,6 +1,8 @@
 //! Before the handler, a Redis fault is a 503 and no run. After it, the client gets the real
 //! response and the save lands later. Neither needs a restart.
 
+use std::time::Duration;
+
 use actix_web::{HttpResponse, post, web};
 use deadpool_redis::{Config, Pool, PoolConfig, Runtime, redis};
 use idempotent_actix::{
@@ -276,19 +278,23 @@ async fn a_held_key_never_runs_unprotected_when_its_business_record_fails() {
 #[ignore = "needs Redis: use tests/run"]
 async fn a_takeover_that_arrives_after_its_timeout_holds_nothing() {
     let (redis, proxy, server) = behind_proxy().await;
+    let idempotency = Idempotency::redis(proxy.url()).unwrap().on_unknown(OnUnknown::Hold);
+    let first = Server::start(idempotency.clone(), basic_routes);
     // If the reply that is lost is to an earlier question, the claim is never sent.
     until("a claim has landed unanswered", async || {
-        server.keyed("/orders", "warm").await.is("201");
+        first.keyed("/orders", "warm").await.is("201");
         redis.run("FLUSHALL").await;
-        proxy.lose_replies(server.keyed("/orders", "k")).await.is("503 store-unavailable");
+        proxy.lose_replies(first.keyed("/orders", "k")).await.is("503 store-unavailable");
         !redis.keys().await.is_empty()
     })
     .await;
+    // The write that vacates it names the same revision, and is repeated until it is answered.
+    assert!(idempotency.drain(Duration::from_secs(60)).await);
     let name = redis.keys().await.remove(0);
-    until("it is vacant", async || redis.query::<i64>(&["TTL", &name]).await <= 60).await;
+    assert!((1..=60).contains(&redis.query::<i64>(&["TTL", &name]).await), "it is vacant");
     let vacant: Vec<u8> = redis.query(&["GET", &name]).await;
 
-    // The takeover is the one call that names the vacant record's revision.
+    // The takeover is now the one call that names the vacant record's revision.
     proxy.hold_back(vacant[1..13].to_vec());
     server.keyed("/orders", "k").await.is("503 store-unavailable");
     until("it is fenced", async || redis.query::<Vec<u8>>(&["GET", &name]).await != vacant).await;
@@ -339,7 +345,7 @@ async fn a_thread_that_was_blocked_past_a_timeout_keeps_its_connection() {
     let lookup = Lookup::new("job", "k");
     engine.status(&lookup).await.unwrap();
     let before = connections().await;
-    let block = async { std::thread::sleep(std::time::Duration::from_millis(2500)) };
+    let block = async { std::thread::sleep(Duration::from_millis(2500)) };
     assert!(futures::future::join(engine.status(&lookup), block).await.0.is_err());
     engine.status(&lookup).await.unwrap();
     assert!(before.len() == 1 && connections().await == before, "{before:?}");
