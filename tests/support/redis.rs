@@ -41,7 +41,9 @@ impl Redis {
         let (port, folder) = (free_port(), TempDir::new().unwrap());
         let file = folder.path().join("redis.conf");
         let is_sentinel = flags.contains(&"--sentinel");
-        let no_disk = if is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0" };
+        // Only processes are killed, so nothing needs to wait for a disk that other tests fill.
+        let no_disk =
+            if is_sentinel { "" } else { "save \"\"\nappendfsync no\nrepl-diskless-sync-delay 0" };
         std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{no_disk}\n{settings}\n"))
             .unwrap();
         let mut command = Command::new(program);

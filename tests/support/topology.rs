@@ -160,11 +160,13 @@ impl Cluster {
         })
         .await;
         // A node lists a replica only once gossip has told it that the replica has data.
-        let lists = async || {
-            let slots: deadpool_redis::redis::Value = primary.query(&["CLUSTER", "SLOTS"]).await;
-            format!("{slots:?}").contains(&format!("int({})", replica.port))
-        };
-        until("its primary lists the replica", lists).await;
+        for node in &cluster.nodes {
+            let lists = async || {
+                let slots: deadpool_redis::redis::Value = node.query(&["CLUSTER", "SLOTS"]).await;
+                format!("{slots:?}").contains(&format!("int({})", replica.port))
+            };
+            until("every node lists the replica", lists).await;
+        }
         (cluster, replica)
     }
 

@@ -323,13 +323,16 @@ async fn a_key_that_a_plain_command_found_in_use_never_runs_unprotected() {
 async fn a_key_whose_lease_is_not_read_in_time_never_runs_unprotected() {
     let redis = Redis::start().await;
     let proxy = Proxy::to(redis.port).await;
-    let idempotency = Idempotency::redis(proxy.url()).unwrap().on_unknown(OnUnknown::Hold);
-    let server = Server::start(idempotency.on_store_error(OnStoreError::Run), |app| {
-        app.route("/", web::post().to(HttpResponse::BadGateway).wrap(IdempotencyFilter::new()));
+    // The first goes on to file the held key with a script, which the fault is not meant for.
+    let [first, second] = [redis.url(), proxy.url()].map(|address| {
+        let idempotency = Idempotency::redis(address).unwrap().on_unknown(OnUnknown::Hold);
+        Server::start(idempotency.on_store_error(OnStoreError::Run), |app| {
+            app.route("/", web::post().to(HttpResponse::BadGateway).wrap(IdempotencyFilter::new()));
+        })
     });
-    server.keyed("/", "k").await.is("502");
+    first.keyed("/", "k").await.is("502");
     proxy.hold_back("EVALSHA");
-    server.keyed("/", "k").await.is("503 store-unavailable");
+    second.keyed("/", "k").await.is("503 store-unavailable");
 }
 
 #[tokio::test]
