@@ -323,7 +323,7 @@ async fn a_key_that_a_plain_command_found_in_use_never_runs_unprotected() {
 async fn a_key_whose_lease_is_not_read_in_time_never_runs_unprotected() {
     let redis = Redis::start().await;
     let proxy = Proxy::to(redis.port).await;
-    // The first goes on to file the held key with a script, which the fault is not meant for.
+    // The first goes on to file the held key, which the fault is not meant for.
     let [first, second] = [redis.url(), proxy.url()].map(|address| {
         let idempotency = Idempotency::redis(address).unwrap().on_unknown(OnUnknown::Hold);
         Server::start(idempotency.on_store_error(OnStoreError::Run), |app| {
@@ -331,7 +331,9 @@ async fn a_key_whose_lease_is_not_read_in_time_never_runs_unprotected() {
         })
     });
     first.keyed("/", "k").await.is("502");
-    proxy.hold_back("EVALSHA");
+    // The claim is a plain command. Only a script has a count of keys before the record's name.
+    let name = redis.keys().await.remove(0);
+    proxy.hold_back(format!("\r\n1\r\n${}\r\n{name}", name.len()));
     second.keyed("/", "k").await.is("503 store-unavailable");
 }
 

@@ -216,7 +216,7 @@ async fn the_delay_grows_and_a_task_that_wakes_a_day_later_is_parked() {
             (0.75 * seconds - 2.0..=1.25 * seconds).contains(&delay.as_secs_f64()),
             "{delay:?}"
         );
-        pause(50).await;
+        idempotency.run_due_tasks().await.unwrap();
         store.advance(if attempt < 6 { delay } else { Duration::from_secs(24 * 3600) });
         seconds *= 2.5;
     }

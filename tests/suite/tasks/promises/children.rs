@@ -89,8 +89,10 @@ async fn a_child_of_a_parent_that_has_ended_has_its_own_ttl() {
     let parent = idempotency.task("parent", work).start();
     parent.submit(1, &()).await.unwrap();
     assert_eq!(parent.wait(1, LONG).await.unwrap(), Some(Some(1)));
+    // A result is there before its entry in the index, whose time counts from when it is written.
+    idempotency.run_due_tasks().await.unwrap();
     store.advance(8 * MINUTE);
-    pause(1500).await;
+    idempotency.run_due_tasks().await.unwrap();
     assert_eq!(state(&idempotency, "child", 1).await, Some(KeyState::Succeeded));
     store.advance(3 * MINUTE);
     until("the child is deleted", async || state(&idempotency, "child", 1).await.is_none()).await;
