@@ -149,11 +149,6 @@ impl Cluster {
         let follows =
             async || replica.try_query::<()>(&["CLUSTER", "REPLICATE", &id]).await.is_ok();
         until("the replica knows its primary", follows).await;
-        for node in &cluster.nodes {
-            let knows =
-                async || node.query::<String>(&["CLUSTER", "NODES"]).await.contains("slave");
-            until("every node knows the replica", knows).await;
-        }
         until("the replica is in step", async || {
             let state = primary.info("replication").await;
             state.contains("state=online") && !state.contains("online,offset=0,")

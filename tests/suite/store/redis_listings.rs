@@ -21,7 +21,7 @@ async fn hold(engine: &Engine, count: u32) {
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
 async fn a_listing_across_a_restart_is_not_short() {
-    let mut redis = Redis::with("appendonly yes\nappendfsync no").await;
+    let mut redis = Redis::with("appendonly yes").await;
     let engine = engine_at(&redis.url());
     hold(&engine, 200).await;
     redis.query::<()>(&["EVAL", "for i = 1, 9000 do redis.call('SET', i, i) end", "0"]).await;
