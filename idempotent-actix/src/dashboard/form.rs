@@ -47,6 +47,10 @@ impl Action {
     pub fn is_review(self) -> bool {
         matches!(self, Self::Review | Self::ReviewResults)
     }
+
+    pub fn resolves_several(self) -> bool {
+        matches!(self, Self::ReviewResults | Self::ResolveAll)
+    }
 }
 
 #[derive(Clone, Default, Deserialize)]

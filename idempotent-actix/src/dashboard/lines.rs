@@ -35,11 +35,35 @@ pub(super) enum Answer {
 
 /// Leaves out empty lines, and the one with the columns' names.
 pub(super) fn of(pasted: &str) -> impl Iterator<Item = Line<'_>> {
-    let lines = pasted.lines().enumerate().map(|(index, text)| Line { number: index + 1, text });
-    lines.filter(|line| line.text.contains(char::is_alphanumeric) && !line.is_head())
+    all_of(pasted).filter(Line::counts)
+}
+
+/// The lines with only what is read of them, so with no caller, key or note. Each keeps its number.
+pub(super) fn bare(pasted: &str) -> String {
+    Vec::from_iter(all_of(pasted).map(|line| line.bare())).join("\n")
+}
+
+fn all_of(pasted: &str) -> impl Iterator<Item = Line<'_>> {
+    pasted.lines().enumerate().map(|(index, text)| Line { number: index + 1, text })
 }
 
 impl Line<'_> {
+    fn counts(&self) -> bool {
+        self.text.contains(char::is_alphanumeric) && !self.is_head()
+    }
+
+    fn bare(&self) -> String {
+        let Some((mark, _)) = self.outcome() else {
+            return if self.counts() { "damaged".into() } else { String::new() };
+        };
+        let answer = match self.answer() {
+            Answer::Blank => String::new(),
+            Answer::Unclear => "unclear".into(),
+            Answer::Done { status, body } => format!("{status},\"{}\"", body.replace('"', "\"\"")),
+        };
+        format!("{mark},{},{answer}", end_of(&mark))
+    }
+
     fn is_head(&self) -> bool {
         self.first_word() == "outcome" && !self.text.contains('@')
     }
@@ -129,6 +153,7 @@ mod tests {
         ] {
             let text = &text.replace("MARK", MARK).replace("END", &end_of(MARK));
             assert_eq!(Line { number: 1, text }.answer(), expected, "{text}");
+            assert_eq!(Line { number: 1, text: &bare(text) }.answer(), expected, "bare {text}");
         }
     }
 }

@@ -8,11 +8,11 @@ use futures::TryStreamExt;
 use idempotent_core::{KeyState, Unfinished, adapter::Census};
 
 use super::{
-    bulk::MOST_KEYS,
     callers,
     failure::{Failure, if_kept},
     form::{Action, Form},
     page::{Query, View, Visit, html},
+    review::MOST_KEYS,
     row::{Row, position_of},
 };
 

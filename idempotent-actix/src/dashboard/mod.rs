@@ -15,6 +15,7 @@ mod once;
 mod page;
 mod posted;
 mod record;
+mod review;
 mod row;
 mod search;
 mod settle;
@@ -122,8 +123,8 @@ async fn get(visit: &Visit<'_>) -> Result<HttpResponse, Failure> {
         View::List => list::show(visit, query).await.map_err(Failure::of_listing),
         View::Next => list::go_to_next(visit, query).await.map_err(Failure::of_listing),
         View::Export => export::download(visit, query).await.map_err(Failure::of_listing),
-        View::Paste | View::PasteResults => bulk::ask_for_lines(visit, query).await,
-        View::Settled => bulk::show_result(visit, query).await,
+        View::Paste | View::PasteResults => review::ask_for_lines(visit, query).await,
+        View::Bulk => bulk::show(visit, query).await,
         View::Tasks => tasks::show(visit, query).await.map_err(Failure::of_listing),
         View::History => history::show(visit, query).await.map_err(Failure::of_listing),
         View::HistoryExport => history::download(visit, query).await.map_err(Failure::of_listing),
@@ -150,7 +151,7 @@ async fn post(visit: &Visit<'_>, payload: web::Payload) -> Result<HttpResponse, 
         }
         match form.action {
             Action::Resolve | Action::Release | Action::Stop => settle::take(visit, &form).await,
-            Action::Review | Action::ReviewResults => bulk::review(visit, &form).await,
+            Action::Review | Action::ReviewResults => review::propose(visit, &form).await,
             Action::ReleaseAll | Action::ResolveAll => bulk::take(visit, &form).await,
             Action::Retry => tasks::retry_one(visit, &form).await,
             Action::RetryAll => tasks::retry_all(visit, &form).await,

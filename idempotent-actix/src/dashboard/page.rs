@@ -69,8 +69,8 @@ pub(super) enum View {
     Export,
     Paste,
     PasteResults,
-    /// What came of a release or a resolve of several keys.
-    Settled,
+    /// The review of a release or a resolve of several keys, and then what came of it.
+    Bulk,
     Tasks,
     History,
     HistoryExport,

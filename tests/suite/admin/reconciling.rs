@@ -244,7 +244,8 @@ async fn a_backlog_is_exported_sorted_and_settled_with_no_walk() {
             uncharged += &format!("{line}\r\n");
         }
     }
-    let review = post(encoded(&[("action", "review"), ("outcome", &uncharged)])).await.text();
+    let review = post(encoded(&[("action", "review"), ("outcome", &uncharged)])).await;
+    let review = open(review.header("location").unwrap()).await;
     let released = post(filled_in(&review, "")).await.is("303");
     assert!(open(released.header("location").unwrap()).await.contains("Released 200 of 200"));
     list_has(&service, "All is well").await;

@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command};
 
 use super::{
-    truth::{send, text},
+    truth::{open, send, text},
     *,
 };
 
@@ -76,6 +76,31 @@ async fn a_line_that_may_say_that_it_was_charged_is_not_released() {
     assert!(result.contains("Resolved 3 of 6"), "{result}");
     retry(&service, 0).await.is("201 replay");
     retry(&service, 3).await.is("409 outcome-unknown");
+}
+
+#[tokio::test]
+async fn a_review_has_an_address_that_then_shows_its_result_and_keeps_no_note() {
+    let (dashboard, _service, csv) = with_held_keys().await;
+    let pasted = dashboard.post(PATH).body(FORM, encoded(&[("outcome", &csv)])).send().await;
+    let address = pasted.is("303").header("location").unwrap().to_owned();
+    let review = open(&dashboard, &address).await.text();
+    assert!(review.contains("Release 6 keys?"), "{review}");
+    let kept = after(&review, "name=\"outcome\" value=\"");
+    assert!(csv.contains("monitor") && !kept.contains("monitor") && !kept.contains("key-"));
+    assert_eq!(after(&review, "name=\"approved\" value=\""), "2 3 4 5 6 7");
+    send(&dashboard, &filled_in(&review, "")).await.is("200");
+    assert!(open(&dashboard, &address).await.text().contains("Released 6 of 6"));
+}
+
+#[tokio::test]
+async fn lines_that_are_too_long_to_keep_are_settled_all_the_same() {
+    let (dashboard, service, csv) = with_held_keys().await;
+    let body = format!("[{}1]", " ".repeat(300_000));
+    let filled = |line: &str| format!("{},201,{body}\n", &line[1..58]);
+    let lines = String::from_iter(csv.lines().skip(1).map(filled));
+    let [_, result] = paste(&dashboard, "review-results", &lines).await;
+    assert!(result.contains("Resolved 6 of 6"), "{result}");
+    assert_eq!(retry(&service, 5).await.is("201 replay").text(), body);
 }
 
 /// Opens a CSV with one separator, and saves it with another. Both are ASCII codes.

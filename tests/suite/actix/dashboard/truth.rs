@@ -286,8 +286,8 @@ async fn tasks_are_shown_in_each_state_and_take_only_a_result_of_their_type() {
         false => Err::<u32, _>("the <bank> is down"),
     };
     let task = idempotency.task("pay", work).attempts(1).concurrency(1).start();
-    task.note("INV-1").submit("parks", &false).await.unwrap();
-    until("it is parked", async || idempotency.count_held().await.unwrap() == 1).await;
+    task.note("INV-1").submit("fails", &false).await.unwrap();
+    until("it is held", async || idempotency.count_held().await.unwrap() == 1).await;
     for key in 0..60 {
         task.submit(key, &true).await.unwrap();
     }
@@ -305,11 +305,11 @@ async fn tasks_are_shown_in_each_state_and_take_only_a_result_of_their_type() {
     );
 
     let page =
-        text(&dashboard, &[("view", "resolve"), ("operation", "pay"), ("key", "parks")]).await;
+        text(&dashboard, &[("view", "resolve"), ("operation", "pay"), ("key", "fails")]).await;
     let refused = send(&dashboard, &filled_in(&page, "[777]")).await.is("400").text();
     assert!(refused.contains("must be a `u32`") && refused.contains("[777]"), "{refused}");
     send(&dashboard, &filled_in(&page, "7")).await.is("200");
-    assert_eq!(task.wait("parks", Duration::ZERO).await.unwrap(), Some(7));
+    assert_eq!(task.wait("fails", Duration::ZERO).await.unwrap(), Some(7));
 }
 
 #[tokio::test]
@@ -362,7 +362,8 @@ async fn in_chromium_behind_nginx_a_form_outlasts_the_end_of_a_sign_in() {
     browser.fill("[name=why]", "not charged").await;
     click("button.danger", "Released 1 of 1").await;
     click("#back", "Unfinished keys").await;
-    for again in ["history.back()", "location.reload()"] {
+    // The second Back comes to where the review was.
+    for again in ["history.back()", "location.reload()", "history.back()"] {
         browser.value(&format!("(document.querySelector('main').remove(), {again})")).await;
         browser.shows("Released 1 of 1").await;
     }
@@ -388,7 +389,7 @@ async fn a_202_is_not_called_a_success_and_leads_to_its_task() {
         app.app_data(shared.clone()).app_data(task.clone()).service(order);
     });
     shop.keyed("/orders", "k").await.is("202");
-    until("it is parked", async || idempotency.count_held().await.unwrap() == 1).await;
+    until("it is held", async || idempotency.count_held().await.unwrap() == 1).await;
 
     let place = [("operation", "POST /orders"), ("key", "k"), ("caller", "7")];
     let record =
