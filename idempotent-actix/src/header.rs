@@ -11,8 +11,9 @@ pub const IDEMPOTENCE_KEY: HeaderName = HeaderName::from_static("idempotence-key
 /// `Idempotent-Replayed`, which is `true` on every replay.
 pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
-/// `Idempotent-Outcome`, on a handler's response that is no success: `declined` if it says that nothing
-/// was done, and `unknown` if the work may have been.
+/// `Idempotent-Outcome`, on a response that is no success: `declined` if the handler says that nothing
+/// was done, and `unknown` if the work may have been. Each refusal has `unknown`, except that of a
+/// missing or invalid key or of a request that is too large.
 pub const IDEMPOTENT_OUTCOME: HeaderName = HeaderName::from_static("idempotent-outcome");
 
 pub(crate) const DECLINED: HeaderValue = HeaderValue::from_static("declined");
@@ -24,4 +25,4 @@ pub const KEY_HEADERS: [HeaderName; 3] =
     [IDEMPOTENCY_KEY, IDEMPOTENCE_KEY, HeaderName::from_static("idempotencykey")];
 
 /// The response headers that a retrying client reads, for `Cors::expose_headers`.
-pub const EXPOSED_HEADERS: [HeaderName; 2] = [IDEMPOTENT_REPLAYED, RETRY_AFTER];
+pub const EXPOSED_HEADERS: [HeaderName; 3] = [IDEMPOTENT_REPLAYED, IDEMPOTENT_OUTCOME, RETRY_AFTER];

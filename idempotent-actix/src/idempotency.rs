@@ -308,8 +308,9 @@ impl Idempotency {
         self
     }
 
-    /// Renders refusals your own way. `Retry-After` is added where it is due. Default: a short page
-    /// for a browser, and otherwise `refusal.error_response()`, which is `application/problem+json`.
+    /// Renders refusals your own way. `Retry-After` and `Idempotent-Outcome` are added where they
+    /// are due. Default: a short page for a browser, and otherwise `refusal.error_response()`, which
+    /// is `application/problem+json`.
     pub fn on_refusal(
         mut self,
         render: impl Fn(&Refusal, &HttpRequest) -> HttpResponse + Send + Sync + 'static,
@@ -365,7 +366,7 @@ impl Idempotency {
     /// The response for a refusal, through the service's hook if it has one.
     pub(crate) fn render(refusal: &Refusal, request: &HttpRequest) -> HttpResponse {
         match Self::of(request).ok().and_then(|this| this.settings.render.as_ref()) {
-            Some(render) => refusal.with_retry_after(render(refusal, request)),
+            Some(render) => refusal.with_headers(render(refusal, request)),
             None if page::is_wanted(request) => page::of(refusal),
             None => refusal.error_response(),
         }

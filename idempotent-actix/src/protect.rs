@@ -103,7 +103,7 @@ impl Prepared {
         let (outcome, response) = match (answer, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
             (_, Some(Err(refusal))) => return Err(refusal.into()),
-            (_, None) => ("panicked", HttpResponse::InternalServerError().finish()),
+            (_, None) => ("panicked", after_panic()),
             (Answer::Recovered, Some(Ok(found))) => ("replayed", response::mark_replayed(found)),
             (Answer::Ran(fate), Some(Ok(mut response))) => {
                 if fate == Disposition::Hold {
@@ -151,6 +151,10 @@ pub(crate) fn respond(stop: Stop, request: &HttpRequest, trace: &Trace) -> HttpR
             HttpResponse::from_error(error)
         }
     }
+}
+
+fn after_panic() -> HttpResponse {
+    HttpResponse::InternalServerError().insert_header((IDEMPOTENT_OUTCOME, UNKNOWN)).finish()
 }
 
 /// A handler, as work for the driver.
@@ -235,7 +239,7 @@ impl<D: Door> Work for HandlerWork<'_, D> {
                 Some(request) => Idempotency::render(&refusal, request),
                 None => HttpResponse::from_error(refusal),
             },
-            None => HttpResponse::InternalServerError().finish(),
+            None => after_panic(),
         };
         let (response, stored) = response::collect(response, self.keeping).await;
         self.output = Some(Ok(response));

@@ -41,6 +41,7 @@ pub(super) fn on_answer(answer: &Answer, is_in_doubt: bool) -> Verdict {
                 | "request-mismatch"
                 | "caller-mismatch"
                 | "response-unavailable"
+                | "stopped"
                 | "step-failed"
                 | "not-configured"
                 | "record-unreadable",
@@ -113,6 +114,7 @@ mod tests {
             (refusal(409, r#""business-key-conflict""#),     ["Unknown", "Unknown"]),
             (refusal(422, r#""caller-mismatch""#),           ["Unknown", "Unknown"]),
             (refusal(422, r#""request-mismatch""#),          ["Unknown", "Unknown"]),
+            (refusal(410, r#""stopped""#),                   ["Unknown", "Unknown"]),
             (refusal(424, r#""step-failed""#),               ["Unknown", "Unknown"]),
             (refusal(503, r#""store-unavailable""#),         ["Doubt", "Doubt"]),
             (gone(201),                                      ["Done", "Done"]),

@@ -17,7 +17,7 @@ pub(crate) fn is_wanted(request: &HttpRequest) -> bool {
 
 /// It has only fixed text.
 pub(crate) fn of(refusal: &Refusal) -> HttpResponse {
-    let (title, advice) = words(refusal.code());
+    let (title, advice) = words(refusal);
     let code = refusal.code().as_str();
     let page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
@@ -27,19 +27,20 @@ pub(crate) fn of(refusal: &Refusal) -> HttpResponse {
     );
     let response =
         HttpResponse::build(refusal.status_code()).insert_header(ContentType::html()).body(page);
-    refusal.with_retry_after(response)
+    refusal.with_headers(response)
 }
 
 /// A person knows nothing of keys. Reloading sends the same one, and a new form has a new one.
-fn words(code: RefusalCode) -> (&'static str, &'static str) {
+fn words(refusal: &Refusal) -> (&'static str, &'static str) {
     const RELOAD: &str = "Wait a few seconds, then reload this page. Do not fill in a new form.";
     const ASK: &str = "Do not fill in a new form. Reload this page later, or contact support.";
-    match code {
-        RefusalCode::KeyMissing | RefusalCode::KeyInvalid => (
+    let is_malformed = refusal.is_of_malformed_request();
+    match refusal.code() {
+        RefusalCode::KeyMissing | RefusalCode::KeyInvalid if is_malformed => (
             "This form is incomplete",
             "Nothing was sent. Open the form afresh, and fill it in again.",
         ),
-        RefusalCode::RequestTooLarge => {
+        RefusalCode::RequestTooLarge if is_malformed => {
             ("This is too large", "Nothing was sent. Go back, and send less.")
         }
         RefusalCode::InProgress => ("We are still working on this", RELOAD),

@@ -12,7 +12,10 @@ use idempotent_core::RefusalCode;
 use idempotent_core::adapter::refuse;
 use serde_json::json;
 
-use crate::detach::is_inside_running_work;
+use crate::{
+    detach::is_inside_running_work,
+    header::{IDEMPOTENT_OUTCOME, UNKNOWN},
+};
 
 /// A decision not to run a handler, or not to report it as done.
 ///
@@ -105,8 +108,18 @@ impl Refusal {
         self.rendered.is_some()
     }
 
-    /// Gives a response `Retry-After`, where this refusal has one and the response has none.
-    pub(crate) fn with_retry_after(&self, mut response: HttpResponse) -> HttpResponse {
+    /// Whether it stopped a malformed request before any record was read or any work began.
+    pub(crate) fn is_of_malformed_request(&self) -> bool {
+        use RefusalCode::{KeyInvalid, KeyMissing, RequestTooLarge};
+        !self.is_for_service && matches!(self.code(), KeyMissing | KeyInvalid | RequestTooLarge)
+    }
+
+    /// Adds what a client must know, however the refusal is rendered: that the work may have been
+    /// done, and when to retry, unless the response says that.
+    pub(crate) fn with_headers(&self, mut response: HttpResponse) -> HttpResponse {
+        if !self.is_of_malformed_request() {
+            response.headers_mut().insert(IDEMPOTENT_OUTCOME, UNKNOWN);
+        }
         if let Some(wait) = self.retry_after()
             && !response.headers().contains_key(header::RETRY_AFTER)
         {
@@ -175,6 +188,6 @@ impl ResponseError for Refusal {
             problem["location"] = location.into();
         }
         let mut response = HttpResponse::build(status);
-        self.with_retry_after(response.content_type("application/problem+json").json(problem))
+        self.with_headers(response.content_type("application/problem+json").json(problem))
     }
 }

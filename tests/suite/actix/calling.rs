@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use actix_web::{HttpResponse, Result, http::StatusCode, post, web};
 use idempotent_actix::{
-    Attempt, Database, Disposition, Idempotency, Job, Outcome,
+    Attempt, Database, Disposition, Idempotency, Job, Lookup, Outcome, Task,
     client::{Answer, Call, Called},
     idempotent,
 };
@@ -93,6 +93,62 @@ async fn a_call_ends_in_done_declined_or_unknown_through_each_client() {
             Call::first(new_key()).send_with(by_hand),
         );
         assert_eq!([&one, &two, &three].map(summary), [expected; 3], "{path}");
+    }
+}
+
+/// Charges, and then passes on a refusal of its task.
+#[post("/cut-short/{how}")]
+#[idempotent]
+async fn cut_short(
+    attempt: Attempt,
+    how: web::Path<String>,
+    idempotency: web::Data<Idempotency>,
+    ship: web::Data<Task<String, ()>>,
+) -> Result<HttpResponse> {
+    attempt.step("charge", async { Result::<_>::Ok(()) }).await?;
+    match how.as_str() {
+        "too-large" => ship.submit(1, &"x".repeat(300_000)).await?,
+        "key-invalid" => ship.submit("", &String::new()).await?,
+        "stopped" => {
+            ship.submit(2, &String::new()).await?;
+            idempotency.stop(&Lookup::new("ship", 2)).await?;
+            ship.wait(2, Duration::ZERO).await?;
+        }
+        _ => panic!("after the charge"),
+    }
+    Ok(HttpResponse::Created().finish())
+}
+
+#[tokio::test]
+async fn work_that_was_cut_short_is_never_a_no() {
+    let idempotency = web::Data::new(Idempotency::memory());
+    let ship = idempotency.task("ship", async |_, _: String| anyhow::Ok(())).concurrency(0);
+    let ship = web::Data::new(ship.start());
+    let server = Server::bare(true, move |app| {
+        app.app_data(idempotency.clone()).app_data(ship.clone()).service(cut_short);
+    });
+    let mut seen = Vec::new();
+    for how in ["too-large", "key-invalid", "stopped", "panics"] {
+        let post = || server.post(&format!("/cut-short/{how}"));
+        let called = Call::first(new_key()).within(Duration::from_secs(1)).send(post().0).await;
+        let as_form = post().header("Accept", "text/html,application/xhtml+xml");
+        let page = as_form.key(&new_key()).send().await;
+        assert!(!page.text().contains("Nothing was sent"), "{page:?}");
+        let outcome = page.header("idempotent-outcome").unwrap_or("no header");
+        seen.push(format!("{} {} {outcome}", matches!(called, Called::Unknown(_)), page.status));
+    }
+    assert_eq!(seen, [413, 400, 410, 500].map(|status| format!("true {status} unknown")));
+}
+
+#[tokio::test]
+async fn a_refusal_in_a_services_own_words_is_neither_a_no_nor_a_yes() {
+    for status in [StatusCode::BAD_REQUEST, StatusCode::OK] {
+        let idempotency = Idempotency::memory().on_refusal(move |_, _| HttpResponse::new(status));
+        let server = Server::start(idempotency, |app| _ = app.service(held));
+        server.keyed("/held", "k").await.is("502");
+        let called = Call::first("k").within(Duration::from_secs(1)).send(server.post("/held").0);
+        assert!(matches!(called.await, Called::Unknown(_)), "{status}");
+        assert_eq!(server.post("/held").send().await.header("idempotent-outcome"), None);
     }
 }
 

@@ -170,7 +170,9 @@ async fn a_browser_may_send_the_key_and_read_the_replay_headers() {
         let call = service.client.post("/api/tickets").header("Origin", ORIGIN).key(key);
         let reply = call.send().await.is(summary);
         let exposed = reply.header("access-control-expose-headers").unwrap();
-        assert!(exposed.contains("idempotent-replayed") && exposed.contains("retry-after"));
+        for name in ["idempotent-replayed", "idempotent-outcome", "retry-after"] {
+            assert!(exposed.contains(name), "{exposed}");
+        }
         assert_eq!(reply.header("access-control-allow-origin"), Some(ORIGIN));
     }
 }
