@@ -66,9 +66,9 @@ pub async fn settle(world: &World, service: &Service) {
             Ok(result) => result == Some(key),
             Err(refusal) => world.plan.harsh && refusal.code() == RefusalCode::ResponseUnavailable,
         };
-        let is_parked = held.iter().any(|it| it.is_task() && it.key() == Some(&key.to_string()));
-        world.note(if is_parked { "parked" } else { "not-parked" }, key);
-        world.require(is_parked || has_result, "an accepted task has not ended");
+        let is_held = held.iter().any(|it| it.is_task() && it.key() == Some(&key.to_string()));
+        world.note(if is_held { "task-held" } else { "task-not-held" }, key);
+        world.require(is_held || has_result, "an accepted task has not ended");
         let is_owed = world.truth(key).succeeded_on.is_some() && !world.plan.harsh;
         world.require(has_result || !is_owed, "a task's result was lost");
     }

@@ -58,9 +58,9 @@ pub async fn play(world: &Arc<World>) {
     }
     fleet.await_calm().await;
     // A task whose handing back is lost looks like one whose server died.
-    let may_be_parked = world.plan.tasks_hold() || world.plan.storm > Duration::ZERO;
+    let may_be_held = world.plan.tasks_hold() || world.plan.storm > Duration::ZERO;
     for key in 0..TASKS {
         let has_result = fleet.await_seen(&Lookup::new("task", key)).await.result() == Some(key);
-        world.require(has_result || may_be_parked, "deploys used up a task's attempts");
+        world.require(has_result || may_be_held, "deploys used up a task's attempts");
     }
 }

@@ -1,5 +1,5 @@
 //! Parents submit children and wait for them. There are more parents than places, and some are
-//! parked until their child's TTL is over.
+//! held until their child's TTL is over.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -19,8 +19,8 @@ use crate::{
 };
 
 const PARENTS: u64 = 6;
-/// The parents below this have a child of another name, with a short TTL, and are parked once.
-const PARKED: u64 = 2;
+/// The parents below this have a child of another name, with a short TTL, and are held once.
+const HELD_ONCE: u64 = 2;
 const FIRST_CHILD: u64 = 100;
 const SHORT_TTL: Duration = Duration::from_secs(10);
 const LONG_WAIT: Duration = Duration::from_secs(3600);
@@ -54,14 +54,14 @@ async fn work(node: &Node, tasks: &Tasks, attempt: Attempt, key: u64) -> Option<
     world.take_time().await;
     if key < FIRST_CHILD {
         let (task, child) =
-            (if key < PARKED { &tasks.brief } else { &tasks.task }, FIRST_CHILD + key);
+            (if key < HELD_ONCE { &tasks.brief } else { &tasks.task }, FIRST_CHILD + key);
         let name =
             if key.is_multiple_of(2) { attempt.derived_key("child") } else { child.to_string() };
         task.submit(&name, &child).await.ok()?;
         let result = task.wait(&name, LONG_WAIT).await.ok()?;
         world.require(result == Some(child), "a parent did not get its child's result");
     }
-    if key < PARKED && world.truth(key).releases == 0 {
+    if key < HELD_ONCE && world.truth(key).releases == 0 {
         attempt.overrule(Disposition::Hold);
         return None;
     }
@@ -79,7 +79,7 @@ pub async fn play(world: &Arc<World>) {
 async fn see_through(fleet: &Fleet<Handles>, key: u64) {
     let (world, lookup) = (&fleet.world, Lookup::new("task", key));
     let mut seen = fleet.await_seen(&lookup).await;
-    if key < PARKED && matches!(seen, Seen::Held(_)) {
+    if key < HELD_ONCE && matches!(seen, Seen::Held(_)) {
         sleep(2 * SHORT_TTL).await;
         world.note("parent-released", key);
         world.task(key, |it| it.releases += 1);

@@ -136,11 +136,11 @@ pub async fn play(world: &Arc<World>) {
     fleet.await_calm().await;
     for key in 0..ORDERS {
         if let Seen::Held(_) = fleet.await_seen(&Lookup::new("task", key)).await {
-            world.note("parked-unread", key);
+            world.note("held-unread", key);
             let has_no_reader = rollout == IsUndone && !Order::of(key).is_old();
-            world.require(has_no_reader, "a task was parked though a server could read it");
+            world.require(has_no_reader, "a task was held though a server could read it");
             let has_waited = began.elapsed() > LEFT_TO_OTHERS_FOR;
-            world.require(has_waited, "a task was parked with no wait for a reader");
+            world.require(has_waited, "a task was held with no wait for a reader");
             release(&fleet, key).await;
         }
     }

@@ -27,7 +27,7 @@ use crate::{
     LEDGER_SERVICE,
     admin::settling::{can_be_operated, fail, serve},
     tasks::checkouts,
-    tasks::lifecycle::{LONG, held, keeps_tasks},
+    tasks::{LONG, held, lifecycle::stores::keeps_tasks},
 };
 
 #[tokio::test]
@@ -101,9 +101,9 @@ async fn what_the_new_store_alone_knows_of_a_task_is_not_undone() {
     both.finish_move().await.unwrap();
     let fails_once =
         async |attempt: Attempt, n: u32| attempt.follows_unknown().then_some(n).ok_or("no");
-    let parked = both.task("task", fails_once).attempts(1).start();
-    parked.submit(1, &21).await.unwrap();
-    until("it is parked", async || both.count_held().await.unwrap() == 1).await;
+    let failing = both.task("task", fails_once).attempts(1).start();
+    failing.submit(1, &21).await.unwrap();
+    until("it is held", async || both.count_held().await.unwrap() == 1).await;
     assert!(both.drain(LONG).await);
 
     let lookup = Lookup::new("task", 1);

@@ -239,3 +239,29 @@ async fn transfers_apply_exactly_once_through_duplicates_and_sigkill() {
     assert!(kills as u64 >= wanted / 1000);
     println!("{wanted} transfers, {} requests, {kills} SIGKILLs", requests.borrow());
 }
+
+#[tokio::test]
+#[ignore = "needs Redis: use tests/run"]
+async fn the_checkout_example_finishes_its_order_after_a_kill() {
+    let redis = Redis::with("appendonly yes").await;
+    let url = redis.url();
+    let start = async || start_example("checkout", &[("STORE_URL", &url)]).await;
+    let mut first = start().await;
+    let order = |item| format!(r#"{{"item": "{item}", "cents": 500}}"#);
+    for item in ["lamp", "unicorn"] {
+        let call = first.client.post("/api/orders").key(item).header("Cookie", "user=ada");
+        call.json(order(item)).send().await.is("202");
+    }
+    first.process.kill();
+    let second = start().await;
+    let pending = second.client.post("/api/orders").key("desk").header("Cookie", "user=ada");
+    pending.json(r#"{"item": "desk", "cents": 900, "card": "pending"}"#).send().await.is("202");
+    second.process.says("/webhooks/paid").await;
+    let command = second.process.lines_with("/webhooks/paid").remove(0);
+    let webhook = second.client.post("/webhooks/paid").json(command.split('\'').nth(1).unwrap());
+    assert_eq!(webhook.send().await.text(), "The order goes on.\n");
+    for line in ["Shipped lamp", "Refunded", "Shipped desk"] {
+        second.process.says(line).await;
+    }
+    assert_eq!(second.process.lines_with("Charged 500"), [""; 0]);
+}

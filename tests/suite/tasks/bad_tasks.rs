@@ -18,13 +18,13 @@ use std::{
 };
 
 use actix_web::web;
-use idempotent_actix::{Dashboard, Idempotency, KeyState, Lookup, Task, Unfinished};
+use idempotent_actix::{Dashboard, Idempotency, KeyState, Lookup, Task};
 use idempotent_tests::{app::Server, process::Service, redis::Redis, until};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     actix::dashboard::encoded,
-    tasks::lifecycle::{LONG, held},
+    tasks::{LONG, the_held},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -42,18 +42,7 @@ fn submitter(idempotency: &Idempotency, name: &str) -> Task<u32, u32> {
     idempotency.task(name, async |_, number: u32| anyhow::Ok(number)).concurrency(0).start()
 }
 
-/// Waits until one entry is held.
-async fn the_held(idempotency: &Idempotency) -> Unfinished {
-    let mut entries = Vec::new();
-    until("one entry is held", async || {
-        entries = held(idempotency).await;
-        entries.len() == 1
-    })
-    .await;
-    entries.remove(0)
-}
-
-/// Waits for a task's result, and fails as soon as it is parked.
+/// Waits for a task's result, and fails as soon as it is held.
 async fn result_of<O>(idempotency: &Idempotency, name: &str, key: u32) -> O
 where
     O: Serialize + DeserializeOwned,

@@ -14,7 +14,7 @@ use tracing::{Instrument, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::layer::SubscriberExt;
 
-use super::lifecycle::LONG;
+use super::LONG;
 
 fn trace_id() -> String {
     Span::current().context().span().span_context().trace_id().to_string()

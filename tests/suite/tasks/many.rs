@@ -4,7 +4,7 @@ use futures::TryStreamExt;
 use idempotent_core::{Attempt, Engine, Job, Outcome, RefusalCode, Task};
 use idempotent_tests::{postgres::Postgres, redis::Redis};
 
-use super::lifecycle::LONG;
+use super::LONG;
 
 const COUNT: u32 = 4500;
 

@@ -16,7 +16,8 @@ use std::time::Duration;
 use idempotent_actix::{Attempt, Idempotency, KeyState, Lookup, Unfinished};
 use idempotent_tests::{redis::Redis, until};
 
-const LONG: Duration = Duration::from_secs(60);
+use super::{LONG, state};
+
 const MINUTE: Duration = Duration::from_secs(60);
 
 async fn durable_redis() -> Redis {
@@ -27,14 +28,10 @@ async fn double(_: Attempt, number: u32) -> anyhow::Result<u32> {
     Ok(2 * number)
 }
 
-async fn state(idempotency: &Idempotency, name: &str, key: u32) -> Option<KeyState> {
-    idempotency.status(&Lookup::new(name, key)).await.unwrap().map(|it| it.state)
-}
-
-/// Waits until a task has a result or is parked, and says which.
+/// Waits until a task has a result or is held, and says which.
 async fn end_of(idempotency: &Idempotency, name: &str, key: u32) -> KeyState {
     let mut end = None;
-    until("the task ends or is parked", async || {
+    until("the task ends or is held", async || {
         let lookup = Lookup::new(name, key);
         let is_held = idempotency
             .find_unfinished(&lookup)
@@ -51,7 +48,7 @@ async fn end_of(idempotency: &Idempotency, name: &str, key: u32) -> KeyState {
     end.unwrap()
 }
 
-async fn parked(idempotency: &Idempotency, name: &str, key: u32) -> Unfinished {
-    assert_eq!(end_of(idempotency, name, key).await, KeyState::Unknown, "{name} is not parked");
+async fn once_held(idempotency: &Idempotency, name: &str, key: u32) -> Unfinished {
+    assert_eq!(end_of(idempotency, name, key).await, KeyState::Unknown, "{name} is not held");
     idempotency.find_unfinished(&Lookup::new(name, key)).await.unwrap().unwrap()
 }

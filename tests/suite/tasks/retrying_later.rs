@@ -7,7 +7,7 @@ use futures::future::join;
 use idempotent_actix::{Attempt, KeyState, OnUnknown, WaitsFor};
 
 use super::{
-    lifecycle::LONG,
+    LONG,
     waits::{DAY, status, test_service},
 };
 
@@ -19,7 +19,7 @@ fn counter() -> impl Fn() -> u32 + Send + Sync {
 }
 
 #[tokio::test]
-async fn being_turned_away_costs_no_attempt_and_parks_no_task_that_holds() {
+async fn being_turned_away_costs_no_attempt_and_holds_no_task_under_hold() {
     let ((store, idempotency), calls) = (test_service(), counter());
     let work = async move |attempt: Attempt, (): ()| {
         let call = async {
@@ -79,7 +79,7 @@ async fn it_has_an_end_and_excuses_no_other_failure() {
 }
 
 #[tokio::test]
-async fn retry_for_tries_a_step_for_days_and_then_parks_it() {
+async fn retry_for_tries_a_step_for_days_and_then_holds_it() {
     let (store, idempotency) = test_service();
     let work = async |attempt: Attempt, failures: u32| {
         ensure!(attempt.number() > failures, "the customer's server is down");
@@ -89,8 +89,8 @@ async fn retry_for_tries_a_step_for_days_and_then_parks_it() {
     task.submit_all([(1, 50), (2, 1000)]).await.unwrap();
     idempotency.finish_tasks(&store).await.unwrap();
     assert_eq!(task.wait(1, LONG).await.unwrap(), Some(51));
-    let parked = status(&idempotency, "webhook", 2).await;
-    assert!(parked.state == KeyState::Unknown && (60..110).contains(&parked.attempt), "{parked:?}");
+    let last = status(&idempotency, "webhook", 2).await;
+    assert!(last.state == KeyState::Unknown && (60..110).contains(&last.attempt), "{last:?}");
 }
 
 #[tokio::test]

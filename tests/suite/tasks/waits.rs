@@ -20,7 +20,7 @@ use idempotent_tests::{app::Server, pause, postgres::Postgres, redis::Redis, unt
 use parking_lot::Mutex;
 
 use self::beside::soon;
-use super::lifecycle::{LONG, held};
+use super::{LONG, held};
 
 const MINUTE: Duration = Duration::from_secs(60);
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);

@@ -13,7 +13,7 @@ use idempotent_tests::{
     until,
 };
 
-use crate::{basic_routes, tasks::lifecycle::LONG};
+use crate::{basic_routes, tasks::LONG};
 
 const DAY: Duration = Duration::from_hours(24);
 

@@ -53,7 +53,7 @@ impl Mailing {
         Self { idempotency, calls }
     }
 
-    async fn is_parked_in(&self, attempt: u32) -> Unfinished {
+    async fn is_held_in(&self, attempt: u32) -> Unfinished {
         until("that attempt ends", async || {
             let entry = self.idempotency.find_unfinished(&Lookup::new("mailing", 1)).await.unwrap();
             let entry = entry.expect("it has finished");
@@ -89,15 +89,15 @@ async fn a_plain_step_after_which_none_began_runs_again() {
     .await;
 }
 
-async fn is_parked_until_a_person_has_the_step_run_again(width: usize) {
+async fn is_held_until_a_person_has_the_step_run_again(width: usize) {
     let mailing = Mailing::submit(Steps::Plain, width, 1).await;
-    let entry = mailing.is_parked_in(2).await;
+    let entry = mailing.is_held_in(2).await;
     let error = entry.last_error().unwrap();
     assert!(error.contains("mail-1") && error.contains("the provider gave 503"), "{error}");
     assert_eq!(entry.failed_steps(), ["mail-1"]);
 
     assert!(mailing.idempotency.release(&entry.lookup()).await.unwrap());
-    let entry = mailing.is_parked_in(3).await;
+    let entry = mailing.is_held_in(3).await;
     assert_eq!(*mailing.calls.lock(), [1; 5], "a plain release keeps the branch");
 
     assert!(mailing.idempotency.release_with_failed_steps(&entry.lookup()).await.unwrap());
@@ -105,16 +105,16 @@ async fn is_parked_until_a_person_has_the_step_run_again(width: usize) {
 }
 
 #[tokio::test]
-async fn a_loop_that_returns_a_saved_failure_is_parked_at_once_with_its_cause() {
+async fn a_loop_that_returns_a_saved_failure_is_held_at_once_with_its_cause() {
     tokio::join!(
-        is_parked_until_a_person_has_the_step_run_again(1),
-        is_parked_until_a_person_has_the_step_run_again(2),
+        is_held_until_a_person_has_the_step_run_again(1),
+        is_held_until_a_person_has_the_step_run_again(2),
     );
 }
 
 #[tokio::test]
-async fn it_is_parked_too_if_every_step_had_begun_before_the_failure() {
-    is_parked_until_a_person_has_the_step_run_again(5).await;
+async fn it_is_held_too_if_every_step_had_begun_before_the_failure() {
+    is_held_until_a_person_has_the_step_run_again(5).await;
 }
 
 #[tokio::test]
@@ -122,7 +122,7 @@ async fn the_dashboard_has_failed_steps_run_again_only_if_its_box_is_ticked() {
     let mailing = Mailing::submit(Steps::Plain, 1, 1).await;
     let dashboard = dashboard(&mailing.idempotency);
     for (attempt, is_ticked) in [(2, false), (3, true)] {
-        let entry = mailing.is_parked_in(attempt).await;
+        let entry = mailing.is_held_in(attempt).await;
         let page = page(&dashboard, &[("view", "release"), ("name", entry.name())]).await;
         let mut tags = page.split(['<', '>']);
         let checkbox = tags.find(|tag| tag.contains("name=\"failed_steps\"")).expect("a checkbox");

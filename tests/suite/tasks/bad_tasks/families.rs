@@ -88,7 +88,7 @@ async fn overdue_work_is_listed_and_ended_on_a_full_redis() {
 }
 
 #[tokio::test]
-async fn a_drain_parks_a_task_that_is_overdue() {
+async fn a_drain_holds_a_task_that_is_overdue() {
     let (idempotency, tally) = (Idempotency::memory(), Tally::default());
     let work = async move |_, (): ()| {
         tally.hang().await;
@@ -98,7 +98,7 @@ async fn a_drain_parks_a_task_that_is_overdue() {
     task.submit(1, &()).await.unwrap();
     assert!(the_held(&idempotency).await.is_overdue());
     assert!(!idempotency.drain(SECOND / 10).await);
-    until("it is parked", async || !the_held(&idempotency).await.is_overdue()).await;
+    until("it is held", async || !the_held(&idempotency).await.is_overdue()).await;
 }
 
 #[tokio::test]

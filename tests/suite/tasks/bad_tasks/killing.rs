@@ -1,4 +1,4 @@
-//! An input that kills the process is parked alone.
+//! An input that kills the process is held alone.
 
 use idempotent_actix::{KeyState, Lookup};
 use idempotent_tests::{pause, until};
@@ -7,8 +7,8 @@ use super::{lasting_redis, result_of, submitter, task_service, the_held};
 
 const NEIGHBOURS: u32 = 4;
 
-/// Restarts the service whenever order 0 kills it. Gives the attempt in which that is parked.
-async fn the_killer_is_parked_alone(attempts: &str) -> u32 {
+/// Restarts the service whenever order 0 kills it. Gives the attempt in which that is held.
+async fn the_killer_is_held_alone(attempts: &str) -> u32 {
     let redis = lasting_redis().await;
     let (url, idempotency) = (redis.url(), redis.idempotency());
     let orders = submitter(&idempotency, "order");
@@ -17,7 +17,7 @@ async fn the_killer_is_parked_alone(attempts: &str) -> u32 {
     }
     let start = async || task_service(&[("STORE_URL", &url), ("ATTEMPTS", attempts)]).await;
     let mut service = start().await;
-    until("order 0 is parked", async || {
+    until("order 0 is held", async || {
         if service.process.has_exited() {
             // Once every lease has lapsed, the next server meets them all together.
             pause(2100).await;
@@ -37,12 +37,12 @@ async fn the_killer_is_parked_alone(attempts: &str) -> u32 {
 
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
-async fn a_task_that_kills_its_server_five_times_is_parked_and_its_neighbours_finish() {
-    assert_eq!(the_killer_is_parked_alone("10").await, 5);
+async fn a_task_that_kills_its_server_five_times_is_held_and_its_neighbours_finish() {
+    assert_eq!(the_killer_is_held_alone("10").await, 5);
 }
 
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
 async fn a_last_attempt_after_a_death_runs_apart_from_the_other_suspects() {
-    assert_eq!(the_killer_is_parked_alone("2").await, 2);
+    assert_eq!(the_killer_is_held_alone("2").await, 2);
 }

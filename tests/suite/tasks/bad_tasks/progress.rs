@@ -50,12 +50,12 @@ async fn climbs_with_two_attempts(
 }
 
 #[tokio::test]
-async fn failures_that_each_follow_a_new_step_do_not_park_a_task() {
+async fn failures_that_each_follow_a_new_step_do_not_hold_a_task() {
     climbs_with_two_attempts(TestStore::new(), climb_and_fall).await;
 }
 
 #[tokio::test]
-async fn crashes_that_each_follow_a_new_step_do_not_park_a_task() {
+async fn crashes_that_each_follow_a_new_step_do_not_hold_a_task() {
     let store = TestStore::new();
     (1..LAST_ATTEMPT).for_each(|_| store.abandon_next_attempt());
     climbs_with_two_attempts(store, climb).await;

@@ -15,7 +15,7 @@ use idempotent_tests::{
     until,
 };
 
-use super::{LONG, MINUTE, durable_redis, parked, state};
+use super::{LONG, MINUTE, durable_redis, once_held, state};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -39,7 +39,7 @@ async fn outlives_its_ttl(idempotency: Idempotency, ttl: Duration, outlast: impl
     let work = async move |_, _: ()| ask_and_fail_once(&child, &runs).await;
     let parent = idempotency.task("parent", work).attempts(1).start();
     parent.submit(1, &()).await.unwrap();
-    let entry = parked(&idempotency, "parent", 1).await;
+    let entry = once_held(&idempotency, "parent", 1).await;
     outlast().await;
     assert!(idempotency.release(&entry.lookup()).await.unwrap());
     assert_eq!(parent.wait(1, LONG).await.unwrap(), Some(Some(1)));

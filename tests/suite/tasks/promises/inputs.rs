@@ -7,7 +7,7 @@ use idempotent_tests::{pause, until};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{LONG, MINUTE, end_of, parked, state};
+use super::{LONG, MINUTE, end_of, once_held, state};
 
 #[derive(Deserialize, Serialize)]
 struct Order {
@@ -150,8 +150,8 @@ async fn an_input_that_loses_nothing_is_whole() {
     );
 }
 
-/// Gives the submitter, once an old server has parked `input`.
-async fn is_parked_after_five_minutes<Old: Serialize + DeserializeOwned + 'static>(
+/// Gives the submitter, once an old server has held `input`.
+async fn is_held_after_five_minutes<Old: Serialize + DeserializeOwned + 'static>(
     store: &TestStore,
     input: Value,
 ) -> (Idempotency, Task<Value, String>) {
@@ -169,24 +169,23 @@ async fn is_parked_after_five_minutes<Old: Serialize + DeserializeOwned + 'stati
         state(&idempotency, "pay", 1).await != Some(KeyState::Waiting)
     })
     .await;
-    let entry = parked(&idempotency, "pay", 1).await;
+    let entry = once_held(&idempotency, "pay", 1).await;
     assert!(entry.attempt() == 0 && entry.last_error().unwrap().contains("input"), "{entry:?}");
     assert!(idempotency.release(&entry.lookup()).await.unwrap());
     (idempotency, task)
 }
 
 #[tokio::test]
-async fn a_field_that_no_server_reads_is_parked_later_and_a_release_drops_it() {
+async fn a_field_that_no_server_reads_is_held_later_and_a_release_drops_it() {
     let input = json!({"cents": 500, "discount": 50});
-    let (_, task) = is_parked_after_five_minutes::<Order>(&TestStore::new(), input).await;
+    let (_, task) = is_held_after_five_minutes::<Order>(&TestStore::new(), input).await;
     assert_eq!(task.wait(1, LONG).await.unwrap().as_deref(), Some("old"));
 }
 
 #[tokio::test]
-async fn a_variant_that_no_server_reads_is_parked_later_and_still_needs_one_that_does() {
+async fn a_variant_that_no_server_reads_is_held_later_and_still_needs_one_that_does() {
     let store = TestStore::new();
-    let (idempotency, task) =
-        is_parked_after_five_minutes::<Method>(&store, json!("Voucher")).await;
+    let (idempotency, task) = is_held_after_five_minutes::<Method>(&store, json!("Voucher")).await;
     server::<Value>(&store, "new");
     until("a server takes it", async || {
         store.advance(Duration::from_millis(80));

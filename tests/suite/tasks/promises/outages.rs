@@ -18,7 +18,7 @@ use idempotent_tests::{
     until,
 };
 
-use super::{LONG, durable_redis, end_of, parked, state};
+use super::{LONG, durable_redis, end_of, once_held, state};
 
 const LEASE: Duration = Duration::from_secs(2);
 /// Long enough that a poll often comes between two tries at a renewal.
@@ -73,19 +73,19 @@ impl Fleet {
         self.gates.iter().map(|gate| gate.count() as u32).sum()
     }
 
-    /// How many runs there were, and how many tasks were parked.
+    /// How many runs there were, and how many tasks were held.
     async fn finish(&self) -> (u32, u32) {
         self.gates[1].open_gate();
-        let (idempotency, mut parked) = (&self.servers[0].0, 0);
+        let (idempotency, mut held) = (&self.servers[0].0, 0);
         until("the store answers", async || idempotency.ping().await.is_ok()).await;
         for key in 0..TASKS {
-            parked += u32::from(end_of(idempotency, "gated", key).await != KeyState::Succeeded);
+            held += u32::from(end_of(idempotency, "gated", key).await != KeyState::Succeeded);
         }
-        (self.runs(), parked)
+        (self.runs(), held)
     }
 }
 
-async fn nothing_runs_twice_or_is_parked(address: &str, mut set_down: impl AsyncFnMut(bool)) {
+async fn nothing_runs_twice_or_is_held(address: &str, mut set_down: impl AsyncFnMut(bool)) {
     let mut fleets = Vec::new();
     for size in [1, 3] {
         for on_unknown in [OnUnknown::Rerun, OnUnknown::Hold] {
@@ -103,24 +103,24 @@ async fn nothing_runs_twice_or_is_parked(address: &str, mut set_down: impl Async
 
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
-async fn a_clean_restart_of_redis_reruns_and_parks_nothing() {
+async fn a_clean_restart_of_redis_reruns_and_holds_nothing() {
     let mut redis = durable_redis().await;
     let address = redis.url();
     let set_down = async |down| if down { redis.stop().await } else { redis.restart().await };
-    nothing_runs_twice_or_is_parked(&address, set_down).await;
+    nothing_runs_twice_or_is_held(&address, set_down).await;
 }
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: use tests/run"]
-async fn an_outage_of_postgres_reruns_and_parks_nothing() {
+async fn an_outage_of_postgres_reruns_and_holds_nothing() {
     let postgres = Postgres::with("max_connections = 300").await;
     let proxy = Proxy::to(postgres.port).await;
     let set_down = async |down| proxy.set_down(down);
-    nothing_runs_twice_or_is_parked(&Postgres::url_at(proxy.port), set_down).await;
+    nothing_runs_twice_or_is_held(&Postgres::url_at(proxy.port), set_down).await;
 }
 
 #[tokio::test]
-async fn a_server_never_takes_over_or_parks_what_it_runs() {
+async fn a_server_never_takes_over_or_holds_what_it_runs() {
     for on_unknown in [OnUnknown::Rerun, OnUnknown::Hold] {
         let (store, gates) = (TestStore::new(), Arc::<[Probe; 2]>::default());
         let idempotency = Idempotency::new(store.clone());
@@ -193,7 +193,7 @@ async fn a_step_waits_for_the_store() {
 
 #[tokio::test]
 #[ignore = "needs Redis: use tests/run"]
-async fn a_late_result_replaces_a_parking_unless_a_person_has_acted() {
+async fn a_late_result_replaces_a_hold_unless_a_person_has_acted() {
     let (redis, gates) = (durable_redis().await, Arc::<[Probe; 2]>::default());
     let proxy = Proxy::to(redis.port).await;
     let (owner, other) = (Idempotency::redis(proxy.url()).unwrap(), redis.idempotency());
@@ -205,7 +205,7 @@ async fn a_late_result_replaces_a_parking_unless_a_person_has_acted() {
     proxy.set_down(true);
     let task = gated(&other, &gates, OnUnknown::Hold, LEASE);
     for key in [0, 1] {
-        parked(&other, "gated", key).await;
+        once_held(&other, "gated", key).await;
     }
     assert!(other.resolve(&Lookup::new("gated", 1), HttpResponse::Ok().json(77)).await.unwrap());
 

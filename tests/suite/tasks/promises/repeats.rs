@@ -10,7 +10,7 @@ use idempotent_actix::{
 };
 use idempotent_tests::{app::Server, jobs::summary, new_key, pause};
 
-use super::{LONG, double, durable_redis, parked, state};
+use super::{LONG, double, durable_redis, once_held, state};
 
 type Echo = web::Data<Task<String, String>>;
 
@@ -158,7 +158,7 @@ async fn the_first_input_wins_in_a_task_under_any_key_that_contains_a_derived_on
     };
     let parent = idempotency.task("parent", work).attempts(1).start();
     parent.submit(1, &()).await.unwrap();
-    let entry = parked(&idempotency, "parent", 1).await;
+    let entry = once_held(&idempotency, "parent", 1).await;
     assert_eq!(entry.last_error(), Some("the first attempt fails"));
     assert!(idempotency.release(&entry.lookup()).await.unwrap());
     assert_eq!(super::end_of(&idempotency, "parent", 1).await, KeyState::Succeeded);

@@ -13,7 +13,7 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use super::parked;
+use super::once_held;
 
 fn too_large() -> String {
     "x".repeat((1 << 20) + 1)
@@ -24,22 +24,22 @@ fn not_json() -> HashMap<(u32, u32), u32> {
     HashMap::from([((1, 2), 3)])
 }
 
-async fn is_parked_at_once<O: Serialize + DeserializeOwned + 'static>(result: fn() -> O) {
+async fn is_held_at_once<O: Serialize + DeserializeOwned + 'static>(result: fn() -> O) {
     let idempotency = Idempotency::memory();
     let task = idempotency.task("report", async move |_, _: ()| anyhow::Ok(result())).start();
     task.submit(1, &()).await.unwrap();
-    let entry = parked(&idempotency, "report", 1).await;
+    let entry = once_held(&idempotency, "report", 1).await;
     assert!(entry.attempt() == 1 && entry.last_error().unwrap().contains("result"), "{entry:?}");
 }
 
 #[tokio::test]
-async fn a_task_whose_result_is_too_large_is_parked() {
-    is_parked_at_once(too_large).await;
+async fn a_task_whose_result_is_too_large_is_held() {
+    is_held_at_once(too_large).await;
 }
 
 #[tokio::test]
-async fn a_task_whose_result_is_not_json_is_parked() {
-    is_parked_at_once(not_json).await;
+async fn a_task_whose_result_is_not_json_is_held() {
+    is_held_at_once(not_json).await;
 }
 
 async fn is_logged<T: Serialize + DeserializeOwned>(result: T) {
