@@ -91,11 +91,11 @@ impl RedisStore {
     /// A failover then cannot forget that the work began. It costs a round trip and the
     /// replicas' lag, and new keys get `store-unavailable` while too few replicas answer.
     ///
-    /// Default: only the claim of work under `hold` waits, for one replica.
+    /// Default: only work under `hold`, tasks and signals wait, for one replica.
     ///
     /// | | By default | With `count` above 0 |
     /// |---|---|---|
-    /// | What waits | The claim of work under `hold` | Every claim, renewal and step |
+    /// | What waits | The claim of work under `hold`, a signal, and a task's submit, claim and end | Every claim, renewal and step |
     /// | A replica lags by more than 500 ms | 503, until it catches up or the primary drops it | 503, if too few others answer |
     /// | No replica is connected, or it is making its first copy | Served | 503 |
     /// | The server lacks or forbids `WAIT` | Served | `not-configured` |
