@@ -14,6 +14,8 @@ pub(super) enum Action {
     /// Shows what would be released.
     #[default]
     Review,
+    /// 0.2.0 takes `release-all`, and would release the lines that the review left out too.
+    #[serde(rename = "release-reviewed")]
     ReleaseAll,
     /// Shows what would be resolved.
     ReviewResults,
@@ -30,7 +32,7 @@ impl Action {
             Self::Release => "release",
             Self::Stop => "stop",
             Self::Review => "review",
-            Self::ReleaseAll => "release-all",
+            Self::ReleaseAll => "release-reviewed",
             Self::ReviewResults => "review-results",
             Self::ResolveAll => "resolve-all",
             Self::Retry => "retry",

@@ -88,6 +88,7 @@ async fn a_review_has_an_address_that_then_shows_its_result_and_keeps_no_note() 
     let kept = after(&review, "name=\"outcome\" value=\"");
     assert!(csv.contains("monitor") && !kept.contains("monitor") && !kept.contains("key-"));
     assert_eq!(after(&review, "name=\"approved\" value=\""), "2 3 4 5 6 7");
+    assert!(!review.contains("release-all"), "0.2.0 would take this form, and release each line");
     send(&dashboard, &filled_in(&review, "")).await.is("200");
     assert!(open(&dashboard, &address).await.text().contains("Released 6 of 6"));
 }
