@@ -11,9 +11,8 @@ pub const IDEMPOTENCE_KEY: HeaderName = HeaderName::from_static("idempotence-key
 /// `Idempotent-Replayed`, which is `true` on every replay.
 pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
-/// `Idempotent-Outcome`, on a response that is no success: `declined` if the handler says that nothing
-/// was done, and `unknown` if the work may have been. Each refusal has `unknown`, except that of a
-/// missing or invalid key or of a request that is too large.
+/// `Idempotent-Outcome`, on a response that is no success: `declined` if nothing was done, and
+/// `unknown` if the work may have been. Each refusal has it too.
 pub const IDEMPOTENT_OUTCOME: HeaderName = HeaderName::from_static("idempotent-outcome");
 
 pub(crate) const DECLINED: HeaderValue = HeaderValue::from_static("declined");

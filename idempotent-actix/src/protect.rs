@@ -20,7 +20,7 @@ use crate::{
     header::{DECLINED, IDEMPOTENT_OUTCOME, UNKNOWN},
     http::{
         extractor_errors,
-        refusal::{Refusal, Stop},
+        refusal::{Interruption, Refusal, Stop},
         response,
     },
     idempotency::{Idempotency, Settings},
@@ -99,7 +99,6 @@ impl Prepared {
             trace.span.in_scope(|| self.warn_of_other_caller(request, identity));
         }
         let answer = answer?;
-        let is_freed = matches!(answer, Answer::Ran(Disposition::Free));
         let (outcome, response) = match (answer, handler.output) {
             (Answer::Replayed(stored), _) => ("replayed", response::replay(stored)?),
             (_, Some(Err(refusal))) => return Err(refusal.into()),
@@ -108,6 +107,8 @@ impl Prepared {
             (Answer::Ran(fate), Some(Ok(mut response))) => {
                 if fate == Disposition::Hold {
                     response.headers_mut().insert(IDEMPOTENT_OUTCOME, UNKNOWN);
+                } else if fate == Disposition::Free && is_plain_success(&response) {
+                    response.headers_mut().insert(IDEMPOTENT_OUTCOME, DECLINED);
                 }
                 ("ran", response)
             }
@@ -116,8 +117,7 @@ impl Prepared {
         trace.answered(outcome);
         if let Some(on_success) = &self.on_success
             && let Some(request) = handler.door.request()
-            && is_success(response.status())
-            && !(is_freed || response.headers().contains_key(IDEMPOTENT_OUTCOME))
+            && is_plain_success(&response)
             && !context.is_detached.get()
         {
             on_success(request, &response);
@@ -151,6 +151,10 @@ pub(crate) fn respond(stop: Stop, request: &HttpRequest, trace: &Trace) -> HttpR
             HttpResponse::from_error(error)
         }
     }
+}
+
+fn is_plain_success(response: &HttpResponse) -> bool {
+    is_success(response.status()) && !response.headers().contains_key(IDEMPOTENT_OUTCOME)
 }
 
 fn after_panic() -> HttpResponse {
@@ -207,6 +211,7 @@ impl<D: Door> Work for HandlerWork<'_, D> {
             _ if D::IS_BEFORE_EXTRACTORS && extractor_errors::is_one(response) => Ending::NeverRan,
             _ if adapter::is_interrupted(attempt) => Ending::Interrupted,
             _ if refusal.as_ref().is_some_and(Refusal::interrupts) => Ending::Interrupted,
+            _ if response.extensions().contains::<Interruption>() => Ending::Interrupted,
             status if status.is_server_error() => Ending::Failed,
             status if matches!(status.as_u16(), 307 | 308 | 408 | 425 | 429) => Ending::Deferred,
             _ => Ending::Declined,
@@ -219,6 +224,7 @@ impl<D: Door> Work for HandlerWork<'_, D> {
         if let Some(Ok(response)) = &mut self.output {
             match ending {
                 Ending::Succeeded | Ending::Upgraded => {}
+                _ if response.headers().get(IDEMPOTENT_OUTCOME) == Some(&UNKNOWN) => {}
                 Ending::Declined | Ending::Deferred | Ending::NeverRan => {
                     response.headers_mut().insert(IDEMPOTENT_OUTCOME, DECLINED);
                 }

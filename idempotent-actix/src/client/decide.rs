@@ -31,7 +31,8 @@ pub(super) fn on_answer(answer: &Answer, is_in_doubt: bool) -> Verdict {
     }
     if let Some(problem) = answer.problem() {
         match (&*problem.code, problem.original_status) {
-            ("response-unavailable", Some(status)) => {
+            // Of an error that is gone, nobody knows whether it was a no.
+            ("response-unavailable", Some(status @ ..400)) => {
                 return stored(Answer::original(status, problem.location));
             }
             ("in-progress", _) => return Verdict::Doubt,
@@ -118,7 +119,7 @@ mod tests {
             (refusal(424, r#""step-failed""#),               ["Unknown", "Unknown"]),
             (refusal(503, r#""store-unavailable""#),         ["Doubt", "Doubt"]),
             (gone(201),                                      ["Done", "Done"]),
-            (gone(402),                                      ["Declined", "Declined"]),
+            (gone(402),                                      ["Unknown", "Unknown"]),
         ];
         for (row, (answer, verdicts)) in table.into_iter().enumerate() {
             let name = |is_in_doubt| {

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::{
     detach::is_inside_running_work,
-    header::{IDEMPOTENT_OUTCOME, UNKNOWN},
+    header::{DECLINED, IDEMPOTENT_OUTCOME, UNKNOWN},
 };
 
 /// A decision not to run a handler, or not to report it as done.
@@ -31,6 +31,10 @@ pub struct Refusal {
 }
 
 type Rendered = (StatusCode, Vec<(header::HeaderName, header::HeaderValue)>, Bytes);
+
+/// Marks the response of a refusal that cut a handler short, also where the handler's own error type
+/// has passed that on.
+pub(crate) struct Interruption;
 
 /// Why a request gets neither its handler's response nor a replay.
 pub(crate) enum Stop {
@@ -114,11 +118,13 @@ impl Refusal {
         !self.is_for_service && matches!(self.code(), KeyMissing | KeyInvalid | RequestTooLarge)
     }
 
-    /// Adds what a client must know, however the refusal is rendered: that the work may have been
+    /// Adds what a client must know, however the refusal is rendered: whether the work may have been
     /// done, and when to retry, unless the response says that.
     pub(crate) fn with_headers(&self, mut response: HttpResponse) -> HttpResponse {
-        if !self.is_of_malformed_request() {
-            response.headers_mut().insert(IDEMPOTENT_OUTCOME, UNKNOWN);
+        let outcome = if self.is_of_malformed_request() { DECLINED } else { UNKNOWN };
+        response.headers_mut().insert(IDEMPOTENT_OUTCOME, outcome);
+        if self.is_for_service && self.interrupts() {
+            response.extensions_mut().insert(Interruption);
         }
         if let Some(wait) = self.retry_after()
             && !response.headers().contains_key(header::RETRY_AFTER)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use actix_web::{HttpResponse, Result, http::StatusCode, post, web};
+use actix_web::{HttpResponse, ResponseError, Result, http::StatusCode, post, web};
 use idempotent_actix::{
     Attempt, Database, Disposition, Idempotency, Job, Lookup, Outcome, Task,
     client::{Answer, Call, Called},
@@ -148,8 +148,38 @@ async fn a_refusal_in_a_services_own_words_is_neither_a_no_nor_a_yes() {
         server.keyed("/held", "k").await.is("502");
         let called = Call::first("k").within(Duration::from_secs(1)).send(server.post("/held").0);
         assert!(matches!(called.await, Called::Unknown(_)), "{status}");
-        assert_eq!(server.post("/held").send().await.header("idempotent-outcome"), None);
+        let without_key = server.post("/held").send().await;
+        assert_eq!(without_key.header("idempotent-outcome"), Some("declined"));
     }
+}
+
+#[tokio::test]
+async fn a_refusal_that_a_handlers_own_error_renders_holds_the_key() {
+    #[post("/wrapped")]
+    #[idempotent(on_unknown = "hold")]
+    async fn wrapped(ship: web::Data<Task<String, ()>>) -> HttpResponse {
+        ship.submit("", &String::new()).await.unwrap_err().error_response()
+    }
+    let idempotency = Idempotency::memory();
+    let ship =
+        web::Data::new(idempotency.task("ship", async |_, _: String| anyhow::Ok(())).start());
+    let server =
+        Server::start(idempotency, move |app| _ = app.app_data(ship.clone()).service(wrapped));
+    let first = server.keyed("/wrapped", "k").await.is("400 key-invalid");
+    assert_eq!(first.header("idempotent-outcome"), Some("unknown"));
+    server.keyed("/wrapped", "k").await.is("409 outcome-unknown");
+}
+
+#[tokio::test]
+async fn a_success_that_frees_its_key_is_a_no() {
+    #[post("/freed")]
+    #[idempotent]
+    async fn freed(attempt: Attempt) -> &'static str {
+        attempt.overrule(Disposition::Free);
+        "declined"
+    }
+    let server = Server::in_memory(|app| _ = app.service(freed));
+    assert_eq!(summary(&Call::first("k").send(server.post("/freed").0).await), "declined 200");
 }
 
 #[tokio::test]
