@@ -92,7 +92,8 @@ pub const OPTIONS: &[Declared] = &[
     option("business_ttl_hours", time("business_ttl", HOUR), "24"),
     option("business_ttl_days", time("business_ttl", DAY), "30"),
     option("remember", Kind::Choice { of: "Remember", words: ["Success", "All"] }, "\"all\"")
-        .means("`\"success\"`", "Store 2xx and 3xx (not 307 or 308), or all responses."),
+        .means("`\"success\"`", "Store 2xx and 3xx (not 307 or 308), or all responses. A 5xx that is \
+         stored replays, and is neither held nor recovered."),
     option("on_unknown", Kind::Choice { of: "OnUnknown", words: ["Rerun", "Hold"] }, "\"hold\"")
         .means("`\"rerun\"`",
         "After a crash, a panic or a 5xx that is not stored: run again, or hold the key."),
@@ -118,7 +119,8 @@ pub const OPTIONS: &[Declared] = &[
     option("overdue_after_minutes", time("overdue_after", MINUTE), "10"),
     option("max_request_bytes", Kind::Bytes, "8 << 20").means("8 MiB",
         "The largest upload that a `web::Payload` or `Multipart` handler, or any behind a filter, \
-         can take. It is read in full before the handler starts."),
+         can take. It is read in full before the handler starts. With a `fingerprint` it is \
+         neither read first nor limited."),
     option("max_response_bytes", Kind::Bytes, "1 << 20").means("1 MiB",
         "The largest response that is stored, with its headers. A larger one is sent once, and \
          retries get `response-unavailable`."),
@@ -128,5 +130,5 @@ pub const OPTIONS: &[Declared] = &[
         "Whether `Set-Cookie` is replayed, which puts session cookies in the store."),
     option("on_store_error", Kind::Choice { of: "OnStoreError", words: ["Reject", "Run"] }, "\"run\"")
         .means("`\"reject\"`", "Answer 503, or run unprotected with a warning. A key that is \
-         known to be in use never runs so."),
+         known to be in use is still refused."),
 ];
