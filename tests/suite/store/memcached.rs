@@ -11,7 +11,7 @@ use std::{
 
 use futures::future::join_all;
 use idempotent_actix::{Idempotency, MemcachedStore, testing::check_store};
-use idempotent_core::{Engine, Job, KeyState, Lookup, Refusal, RefusalCode};
+use idempotent_core::{Attempt, Disposition, Engine, Job, KeyState, Lookup, Refusal, RefusalCode};
 use idempotent_tests::{
     jobs::{all_are, each_runs_once, fix_for, guid, run, summary},
     logs::Logs,
@@ -45,6 +45,24 @@ async fn it_passes_the_contract() {
     each_runs_once(&Engine::new(store(&server)), &Engine::new(store(&server)), 0..100).await;
     let invoices = business_keys::serve(Idempotency::new(store(&server)));
     business_keys::one_invoice_is_paid_once(&invoices).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Memcached: use tests/run"]
+async fn losing_to_a_claim_that_is_freed_at_once_is_no_outage() {
+    let server = Memcached::start().await;
+    let engine = Engine::new(store(&server));
+    let frees = async |attempt: Attempt| {
+        attempt.overrule(Disposition::Free);
+        anyhow::Ok(())
+    };
+    let rival = async |_| {
+        for _ in 0..300 {
+            let outcome = engine.run(Job::new("decline", "k").wait(Duration::ZERO), frees).await;
+            assert!(["ran", "in-progress"].contains(&&*summary(&outcome)), "{outcome:?}");
+        }
+    };
+    join_all((0..16).map(rival)).await;
 }
 
 #[tokio::test]

@@ -22,6 +22,9 @@ use crate::{
 /// Memcached reads a longer time as a Unix time.
 const LONGEST_RELATIVE: u64 = 30 * 24 * 60 * 60;
 
+/// Far more races than one insert can lose in a row.
+const MOST_ADDS: usize = 64;
+
 pub(super) struct Client {
     classic: memcache::Client,
     meta: MetaClient,
@@ -91,10 +94,16 @@ impl Client {
         if let Some(item) = self.read(name).map_err(StoreError::unapplied)? {
             return reply(Some(item));
         }
-        // The client does not say whether its `add` wrote.
-        self.write(name, new, None)?;
-        let item = self.read(name)?.ok_or_else(|| failed("it lost a record at once"))?;
-        reply(Some(item).filter(|it| Glimpse::revision_of(&it.bytes) != Some(new.record.revision)))
+        let is_others = |it: &Item| Glimpse::revision_of(&it.bytes) != Some(new.record.revision);
+        for _ in 0..MOST_ADDS {
+            // The client does not say whether its `add` wrote.
+            self.write(name, new, None)?;
+            // With no item now, the `add` lost to a record that has been deleted since.
+            if let Some(item) = self.read(name)? {
+                return reply(Some(item).filter(is_others));
+            }
+        }
+        Err(failed("it loses each record at once"))
     }
 
     pub fn replace(&self, name: &str, old: Revision, new: &Write) -> Result<Reply, StoreError> {
