@@ -200,7 +200,7 @@ pub async fn stores() {
     let load = Load::echoing(4000);
     let mut contenders = vec![("none", &rigs[0].1, load.at("none"))];
     contenders.extend(rigs.iter().map(|(name, rig)| (*name, rig, load)));
-    let [new, replays] = compare("Each store", &contenders, 7).await;
+    let [new, replays] = compare("Each store", &contenders, 21).await;
     let bar = |at: usize| (contenders[at].0, [1.0 / new[at], 1.0 / replays[at]]);
     let chart = chart::bars(&Vec::from_iter((1..contenders.len()).map(bar)));
     std::fs::write("docs/cost.svg", chart).unwrap();
