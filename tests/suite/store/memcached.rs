@@ -59,7 +59,7 @@ async fn losing_to_a_claim_that_is_freed_at_once_is_no_outage() {
     let rival = async |_| {
         for _ in 0..300 {
             let outcome = engine.run(Job::new("decline", "k").wait(Duration::ZERO), frees).await;
-            assert!(["ran", "in-progress"].contains(&&*summary(&outcome)), "{outcome:?}");
+            assert!(["ran", "in-progress"].contains(&summary(&outcome)), "{outcome:?}");
         }
     };
     join_all((0..16).map(rival)).await;
