@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader},
-    net::TcpListener,
+    net::Ipv4Addr,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::{
@@ -12,6 +12,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::net::TcpSocket;
 
 use crate::{client::Client, until};
 
@@ -19,11 +20,18 @@ use crate::{client::Client, until};
 /// range that outgoing connections use, so a server can restart on its port.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..10_000)));
-    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
     std::iter::repeat_with(|| 12_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 10_000) as u16)
         .take(10_000)
         .find(|&port| is_free(port) && is_free(port + 10_000))
         .expect("a free port")
+}
+
+/// Binds and does not listen. A child that another thread starts holds a copy of each open socket
+/// for a moment, and the copy of a listener would keep the port from whoever takes it next.
+fn is_free(port: u16) -> bool {
+    let probe = TcpSocket::new_v4().unwrap();
+    probe.set_reuseaddr(true).unwrap();
+    probe.bind((Ipv4Addr::LOCALHOST, port).into()).is_ok()
 }
 
 pub struct Process {
@@ -149,4 +157,33 @@ pub fn example(name: &str) -> PathBuf {
         std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples")
     });
     FOLDER.join(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{net::TcpListener, process::Command, thread};
+
+    #[test]
+    fn a_port_with_a_listener_is_not_free() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        assert!(!super::is_free(listener.local_addr().unwrap().port()));
+    }
+
+    #[test]
+    fn a_free_port_can_be_taken_at_once_while_other_threads_start_processes() {
+        let in_use = thread::spawn(|| {
+            let ports = std::iter::repeat_with(super::free_port).take(9_000);
+            ports.filter(|&port| TcpListener::bind(("127.0.0.1", port)).is_err()).count()
+        });
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| {
+                    while !in_use.is_finished() {
+                        assert!(Command::new("true").status().unwrap().success());
+                    }
+                });
+            }
+        });
+        assert_eq!(in_use.join().unwrap(), 0);
+    }
 }
