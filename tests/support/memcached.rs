@@ -79,6 +79,16 @@ impl Memcached {
         }
     }
 
+    /// Waits until the server's whole-second clock moves.
+    pub async fn ticks(&self) {
+        let clock = async || {
+            let stats = self.ask("stats").await;
+            stats.lines().find(|line| line.starts_with("STAT uptime ")).unwrap().to_owned()
+        };
+        let before = clock().await;
+        until("its clock moves", async || clock().await != before).await;
+    }
+
     pub async fn ask(&self, line: &str) -> String {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
         stream.write_all(format!("{line}\r\nquit\r\n").as_bytes()).await.unwrap();

@@ -16,7 +16,7 @@ use crate::{
 
 const LONG: Duration = Duration::from_secs(60);
 /// A store may count in whole seconds, and keep a record this much longer than it was told.
-const SLACK: Duration = Duration::from_secs(2);
+const SLACK: Duration = Duration::from_secs(3);
 const SHORT: Duration = Duration::from_millis(200);
 
 /// Checks that a store keeps the [`Store`] contract. It takes a few seconds, and uses random keys.

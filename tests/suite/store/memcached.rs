@@ -122,6 +122,30 @@ async fn a_lease_never_ends_early() {
     join_all((0..10).map(outlive)).await;
 }
 
+/// Of two ticks that are each half a second late, one moves the clock by two.
+#[tokio::test]
+#[ignore = "needs Memcached: use tests/run"]
+async fn a_record_outlasts_a_tick_that_skips_a_second() {
+    const TTL: Duration = Duration::from_secs(1);
+    let server = Memcached::start().await;
+    let engine = Engine::new(store(&server));
+    let job = async |key: u32| {
+        summary(&engine.run(Job::new("job", key).ttl(TTL), async |_| anyhow::Ok(())).await)
+    };
+    server.ticks().await;
+    for key in 0..3 {
+        pause(750).await;
+        let start = Instant::now();
+        assert_eq!(job(key).await, "ran");
+        server.process.signal("STOP");
+        pause(730).await;
+        server.process.signal("CONT");
+        pause(20).await;
+        let (retry, age) = (job(key).await, start.elapsed());
+        assert!(retry == "replayed" || age >= TTL, "{retry} after {age:?}");
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs Memcached: use tests/run"]
 async fn no_work_runs_on_a_server_that_evicts_until_it_is_mended_or_accepted() {

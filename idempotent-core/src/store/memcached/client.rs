@@ -126,9 +126,10 @@ impl Client {
         Ok(Some(Item { bytes, left, cas }))
     }
 
-    /// Expiry is in whole seconds, and may come one early, which must not end a lease.
+    /// The server's clock is in whole seconds, and is set by a timer that drifts. So it can be two
+    /// seconds behind at a write and then catch up, which must not end a lease early.
     fn expiry(&self, keep: Duration) -> Result<u64, StoreError> {
-        let mut seconds = keep.as_secs().saturating_add(1 + u64::from(keep.subsec_nanos() > 0));
+        let mut seconds = keep.as_secs().saturating_add(2 + u64::from(keep.subsec_nanos() > 0));
         if seconds > LONGEST_RELATIVE {
             seconds = seconds.saturating_add(self.stats.latest_time()?);
         }
