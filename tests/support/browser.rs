@@ -96,6 +96,13 @@ impl Browser {
         self.post(&format!("{field}/value"), json!({ "text": text })).await;
     }
 
+    /// Inserts the text whole, since a typed tab would move the focus.
+    pub async fn paste(&self, selector: &str, text: &str) {
+        self.click(selector).await;
+        let insert = format!("document.execCommand('insertText', false, {})", json!(text));
+        assert_eq!(self.value(&insert).await, true);
+    }
+
     pub async fn press(&self, keys: &str) {
         let press = |key| ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key }));
         let actions = Vec::from_iter(keys.chars().flat_map(press));

@@ -4,6 +4,7 @@ mod answers;
 mod meanwhile;
 mod spreadsheets;
 mod truth;
+mod typing;
 
 use actix_web::{HttpRequest, web};
 use idempotent_actix::{Dashboard, Idempotency, Job, OnUnknown, testing::TestStore};
@@ -279,6 +280,8 @@ async fn in_chromium_a_key_is_settled_and_erased_by_keyboard_on_a_phone() {
     let browser = Browser::start(360, 740).await;
     let follow = async |selector, text| {
         browser.tab_to(selector).await;
+        // The next page may have the same heading.
+        browser.value("document.querySelector('h1').remove()").await;
         browser.press(ENTER).await;
         browser.shows(text).await;
         assert_eq!(browser.value("document.documentElement.scrollWidth").await, 360, "{text}");
