@@ -153,6 +153,7 @@ async fn the_tickets_example_makes_one_order_in_chromium() {
     };
     browser.open(&format!("http://{}/", service.client.address)).await;
     browser.click("a").await;
+    shows_the_form().await;
     let form = browser.value("location.pathname").await;
     let click = "document.querySelector('button').click()";
     browser

@@ -8,7 +8,7 @@ use actix_web::{
     web,
 };
 use idempotent_actix::{Idempotency, idempotent, testing::TestStore};
-use idempotent_tests::{app::Runs, logs::Logs};
+use idempotent_tests::{app::Runs, logs::Logs, until};
 use reqwest::Method;
 use serde_json::json;
 
@@ -81,16 +81,20 @@ async fn the_log_names_the_fix_for_a_missing_idempotency() {
 
 #[tokio::test]
 async fn prometheus_sees_each_outcome_under_fixed_labels() {
+    const INSERTS: &str = r#"idempotent_store_seconds_count{call="insert",result="ok"} "#;
     let service = start_example("observed", &[]).await;
+    let scrape = async || service.client.get("/metrics").send().await.text();
+    // The first reading of the gauges makes an insert of its own.
+    until("the gauges are read", async || scrape().await.contains(&format!("{INSERTS}1\n"))).await;
     for key in ["hunter2", "hunter2", "hunter2", "other", "\""] {
         service.client.keyed("/api/tickets", key).await;
     }
-    let metrics = service.client.get("/metrics").send().await.text();
+    let metrics = scrape().await;
     for line in [
         r#"idempotent_requests_total{outcome="ran"} 2"#,
         r#"idempotent_requests_total{outcome="replayed"} 2"#,
         r#"idempotent_requests_total{outcome="key-invalid"} 1"#,
-        r#"idempotent_store_seconds_count{call="insert",result="ok"} 4"#,
+        &format!("{INSERTS}5"),
         "idempotent_record_bytes_count 2",
     ] {
         assert!(metrics.lines().any(|it| it == line), "{line} in {metrics}");

@@ -4,7 +4,10 @@ mod crashes;
 mod receipts;
 
 use idempotent_tests::{mariadb::MariaDb, postgres::Postgres, receipts::check};
-use sqlx::{MySqlPool, SqlitePool, sqlite::SqlitePoolOptions};
+use sqlx::{
+    MySqlPool, SqlitePool,
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions},
+};
 use tempfile::TempDir;
 
 fn sqlite_url(folder: &TempDir) -> String {
@@ -38,7 +41,9 @@ async fn steps_commit_once_on_mariadb_at_each_isolation_level() {
 async fn steps_commit_once_on_sqlite_with_each_journal() {
     for journal in ["DELETE", "WAL"] {
         let folder = TempDir::new().unwrap();
-        let pool = SqlitePool::connect(&sqlite_url(&folder)).await.unwrap();
+        // Twenty writers queue for it, and must not wait for a disk that other tests fill.
+        let options: SqliteConnectOptions = sqlite_url(&folder).parse().unwrap();
+        let pool = SqlitePool::connect_with(options.pragma("synchronous", "OFF")).await.unwrap();
         let set = sqlx::AssertSqlSafe(format!("PRAGMA journal_mode = {journal}"));
         sqlx::query(set).execute(&pool).await.unwrap();
         check(pool).await;

@@ -116,6 +116,8 @@ async fn a_long_transaction_commits_at_every_isolation_level() {
         };
         join_all(["a", "b", "c", "d", "e", "f"].map(job)).await;
         assert_eq!(credits(&admin).await, 6);
+        // Stopping it blocks this thread, so that waits until all the checks are done.
+        postgres
     };
     tokio::join!(
         check("repeatable read", ""),
@@ -273,13 +275,20 @@ async fn a_claim_that_landed_is_taken_back_when_it_cannot_be_sent_again() {
 async fn a_query_that_times_out_frees_its_slot_and_leaves_no_pile_of_sessions() {
     let (postgres, admin) = start("").await;
     let (proxy, engine) = behind_a_proxy(&postgres, 1).await;
-    for (key, hangs_at) in [(0, "idem:"), (10, "COMMIT")] {
-        let job = async |key: u32| {
-            summary(&engine.run(Job::new("credit", key), async |it| credit(&it, "").await).await)
+    let job = async |key: u32, hangs_at_its_commit: bool| {
+        let work = async |attempt| {
+            credit(&attempt, "").await?;
+            if hangs_at_its_commit {
+                proxy.hold_back("COMMIT");
+            }
+            anyhow::Ok(())
         };
-        proxy.hold_back(hangs_at);
-        assert_eq!([job(key).await, job(key + 1).await], ["store-unavailable", "ran"]);
-    }
+        summary(&engine.run(Job::new("credit", key), work).await)
+    };
+    assert_eq!([job(0, true).await, job(1, false).await], ["store-unavailable", "ran"]);
+    proxy.hold_back("idem:");
+    assert_eq!([job(2, false).await, job(3, false).await], ["store-unavailable", "ran"]);
+    assert_eq!(credits(&admin).await, 2);
 
     let mut lock = admin.begin().await.unwrap();
     lock.execute("LOCK idempotent_records").await.unwrap();

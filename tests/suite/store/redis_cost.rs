@@ -44,16 +44,19 @@ async fn warmed(proxy: &Proxy) -> Server {
 async fn a_first_request_costs_two_round_trips_and_a_replay_one() {
     let redis = Redis::start().await;
     let proxy = Proxy::to(redis.port).await;
-    let server = warmed(&proxy).await;
+    let start = Instant::now();
+    let (server, mut others) = (warmed(&proxy).await, 0);
     for _ in 0..20 {
         let key = new_key();
         for (summary, trips) in [("201", 2), ("201 replay", 1)] {
             server.keyed("/orders", &key).await.is(summary);
-            assert_eq!(commands(&proxy), trips, "{summary}");
+            others += commands(&proxy).checked_sub(trips).expect(summary);
         }
     }
     server.post("/orders").send().await.is("400 key-missing");
-    assert_eq!(commands(&proxy), 0);
+    others += commands(&proxy);
+    // The stage of any move is read every two seconds.
+    assert!(others as u64 <= start.elapsed().as_secs() / 2, "{others} other commands");
 }
 
 #[tokio::test]

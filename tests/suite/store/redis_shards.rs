@@ -121,8 +121,13 @@ async fn of_a_primary_and_its_replica_the_primary_is_used() {
     until("it moves", async || summary(&run(&engine, 1).await) == "ran").await;
 
     old.restart().await;
-    let two_primaries = engine_at(&format!("{},{}", at(new.port), at(old.port)));
-    assert!(fix_for(&two_primaries, 2).await.contains("several primaries"));
+    // A server that is much slower to answer than the first is not waited for.
+    until("both answer, and are refused", async || {
+        let outcome = run(&engine_at(&format!("{},{}", at(new.port), at(old.port))), 2).await;
+        summary(&outcome) == "not-configured"
+            && format!("{outcome:?}").contains("several primaries")
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -51,7 +51,8 @@ async fn under_hold_a_panic_holds_it_and_a_person_gives_the_result() {
 async fn a_lapsed_lease_is_taken_over_and_each_crash_counts() {
     let store = TestStore::new();
     let idempotency = Idempotency::new(store.clone());
-    let task = idempotency.task("flaky", flaky).attempts(2).start();
+    // Only a crash ends this lease, however far the clock runs ahead of a slow attempt.
+    let task = idempotency.task("flaky", flaky).attempts(2).lease(Duration::from_hours(1)).start();
     for (key, crashes) in [(1, 1), (2, 2)] {
         (0..crashes).for_each(|_| store.abandon_next_attempt());
         task.submit(key, &(crashes.min(1))).await.unwrap();

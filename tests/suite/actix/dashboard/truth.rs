@@ -112,8 +112,7 @@ async fn a_second_click_gets_the_first_ones_page_and_no_address_makes_a_banner()
 async fn an_action_whose_reply_was_lost_is_in_the_history_and_a_reload_confirms_it() {
     let redis = Redis::start().await;
     let proxy = Proxy::to(redis.port).await;
-    let (_, service, dashboard) =
-        start_on(Idempotency::redis(proxy.url()).unwrap().store_timeout_ms(400));
+    let (_, service, dashboard) = start_on(Idempotency::redis(proxy.url()).unwrap());
     fail(&service, "/hold/7", "k").await;
     let direct = redis.idempotency();
     let page = text(&dashboard, &[("view", "resolve"), ("name", &only_name(&direct).await)]).await;

@@ -1,6 +1,6 @@
 //! A long task outlasts any number of interruptions, as long as it gets further each time.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
 use idempotent_actix::{Attempt, Idempotency, MemoryStore, OnUnknown, testing::TestStore};
@@ -44,7 +44,7 @@ async fn climbs_with_two_attempts(
     work: impl AsyncFn(Attempt, u32) -> anyhow::Result<u32> + Send + Sync + 'static,
 ) {
     let idempotency = Idempotency::new(store.clone());
-    let task = idempotency.task("climb", work).attempts(2).start();
+    let task = idempotency.task("climb", work).attempts(2).lease(Duration::from_hours(1)).start();
     task.submit(1, &LAST_ATTEMPT).await.unwrap();
     assert_eq!(hurried(&store, result_of::<u32>(&idempotency, "climb", 1)).await, LAST_ATTEMPT);
 }

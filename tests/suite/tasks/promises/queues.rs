@@ -51,7 +51,10 @@ async fn counts_only_the_one_that_waits(engine: Engine) {
         task.submit(key, &()).await.unwrap();
     }
     gate.reaches(2).await;
-    for second in 1..=7 {
+    // A slow first poll may take the third, and so put it off for one lease.
+    pause(1000).await;
+    until("one is due", async || Desk::of(&engine).tasks_due().await.unwrap() == 1).await;
+    for second in 1..=6 {
         pause(1000).await;
         assert_eq!(Desk::of(&engine).tasks_due().await.unwrap(), 1, "after {second} s");
     }
