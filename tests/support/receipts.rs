@@ -31,7 +31,10 @@ pub async fn shop<P: SqlPool>(pool: P) -> Database<P> {
 
 /// The runs whose order under this name has committed.
 pub async fn orders<P: SqlPool>(database: &Database<P>, name: &str) -> Vec<String> {
-    sql(database.pool(), &format!("SELECT run AS value FROM orders WHERE name = '{name}'")).await
+    // At READ UNCOMMITTED, a plain read would also see a run that is still rolling back.
+    let lock = if database.pool().dialect() == Dialect::MySql { "LOCK IN SHARE MODE" } else { "" };
+    let select = format!("SELECT run AS value FROM orders WHERE name = '{name}' {lock}");
+    sql(database.pool(), &select).await
 }
 
 pub async fn receipts<P: SqlPool>(database: &Database<P>) -> Vec<String> {
