@@ -20,5 +20,5 @@ pub(crate) mod send;
 mod submit;
 pub(crate) mod task;
 mod wait;
-mod wake;
+pub(crate) mod wake;
 mod work;

@@ -138,6 +138,9 @@ impl Kind {
             Due::Run => None,
             Due::RunApart(at_once) => Some(at_once),
         };
+        if !stored.record.is_running() {
+            self.let_attempt_leave(entry.hash).await;
+        }
         // An attempt that has lost its lease, or that a person has ended, may not have stopped.
         if records.owners.is_here(entry.hash) {
             return match stored.due_in() < -due_in(self.policy.overdue_after) {
@@ -159,6 +162,15 @@ impl Kind {
             Reading::Doubt => self.doubt(&taken, fit).await,
             Reading::LeaveToOthers => self.leave_to_others(&taken).await,
             Reading::Hold(cause) => self.hold(&taken, Some(cause)).await,
+        }
+    }
+
+    /// A task can be due again before its last attempt has heard that its save has landed. To put it
+    /// off would not do, since that attempt then files the entry under the time that it saved.
+    async fn let_attempt_leave(&self, hash: Hash) {
+        let leaving = self.running.lock().get(&hash).cloned();
+        if let Some(mut leaving) = leaving {
+            let _ = timeout(SOON, leaving.changed()).await;
         }
     }
 

@@ -16,7 +16,8 @@ use crate::{
     },
 };
 
-const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+/// For a signal whose task is running, and may be about to wait.
+pub(crate) const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 /// For a wait whose time has come. A signal that came first still wins.
 pub(super) async fn at_its_time(

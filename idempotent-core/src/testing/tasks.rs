@@ -1,6 +1,6 @@
 //! Runs tasks now, so that a test waits for no poll and no real time.
 
-use std::{pin::pin, sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{collections::HashSet, pin::pin, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
@@ -9,8 +9,11 @@ use super::TestStore;
 use crate::{
     Engine, Refusal,
     records::entries::Lists,
-    store::index::{DueIn, Entry},
-    tasks::poll,
+    store::{
+        Purpose,
+        index::{DueIn, Entry, due_in},
+    },
+    tasks::{poll, wake::LOOK_AGAIN_AFTER},
 };
 
 const PAUSE: Duration = Duration::from_millis(1);
@@ -27,10 +30,12 @@ impl Engine {
     pub async fn run_due_tasks(&self) -> Result<(), Refusal> {
         let board = &self.admin.board;
         board.signals.is_in_a_test.store(true, SeqCst);
+        let mut hurried = HashSet::new();
         loop {
             while !self.is_idle() {
                 sleep(PAUSE).await;
             }
+            self.hurry_signals(&mut hurried).await?;
             // The poller may have taken something meanwhile.
             if poll::take(&self.core, &board.signals, &board.kinds()).await? == 0 && self.is_idle()
             {
@@ -65,6 +70,23 @@ impl Engine {
             }
             sleep(PAUSE).await;
         }
+    }
+
+    /// A signal that came while its task ran is put off in real time. Each is made due only once,
+    /// since its task may be running on another engine.
+    async fn hurry_signals(&self, hurried: &mut HashSet<Entry>) -> Result<(), Refusal> {
+        let index = self.core.records.index();
+        for kind in self.admin.board.kinds() {
+            let mut bells = pin!(index.entries(Entry::first_of(Lists::of(kind.list).signals)));
+            while let Some((bell, time)) = bells.try_next().await? {
+                let is_put_off = (1..=due_in(LOOK_AGAIN_AFTER)).contains(&time);
+                let is_running = kind.running.lock().contains_key(&bell.hash);
+                if is_put_off && !is_running && hurried.insert(bell) {
+                    index.put(bell, 0, Purpose::Other).await?;
+                }
+            }
+        }
+        Ok(())
     }
 
     fn is_any_running(&self) -> bool {

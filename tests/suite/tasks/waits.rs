@@ -1,6 +1,7 @@
 //! Tasks that sleep, and that wait for a signal.
 
 mod beside;
+mod crossing;
 mod deploys;
 mod unseen;
 
