@@ -138,7 +138,7 @@ impl Kind {
             Due::Run => None,
             Due::RunApart(at_once) => Some(at_once),
         };
-        if !stored.record.is_running() {
+        if decide::is_between_attempts(&stored.record) {
             self.let_attempt_leave(entry.hash).await;
         }
         // An attempt that has lost its lease, or that a person has ended, may not have stopped.

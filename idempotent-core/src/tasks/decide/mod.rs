@@ -228,6 +228,11 @@ pub(crate) fn released(old: &Record, token: u64) -> Record {
     }
 }
 
+/// Whether an attempt has saved its end, and no person has released the task since.
+pub fn is_between_attempts(task: &Record) -> bool {
+    !task.is_running() && task.task.as_ref().is_some_and(|it| it.age_when_due.is_some())
+}
+
 /// Whether a task's latest attempt that has ended failed, or was turned away, and it will be tried again.
 pub fn is_failing(task: &Record) -> bool {
     let was_turned_away = task.task.as_ref().is_some_and(|it| it.pauses.deferrals > 0);

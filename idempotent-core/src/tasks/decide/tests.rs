@@ -137,3 +137,13 @@ fn what_a_submit_finds() {
         assert_eq!([Sameness::ByInput, Sameness::ByKey].map(judge), answers, "row {row}");
     }
 }
+
+#[test]
+fn only_an_attempt_that_has_saved_its_end_is_waited_for() {
+    let begun = |stored| noting(stored, |it| it.age_when_due = Some(SECOND)).record;
+    let saved = begun(waiting("paid", DAY));
+    assert!(is_between_attempts(&saved));
+    assert!(!is_between_attempts(&released(&saved, 9)), "its attempt may be blocked for good");
+    assert!(!is_between_attempts(&begun(task(lapsed()))));
+    assert!(!is_between_attempts(&untried_task().record));
+}
