@@ -90,6 +90,12 @@ impl Browser {
         self.post(&format!("{}/click", self.element(selector).await), json!({})).await;
     }
 
+    /// Clicks, and waits until the page has this text.
+    pub async fn follow(&self, selector: &str, text: &str) {
+        self.click(selector).await;
+        self.shows(text).await;
+    }
+
     pub async fn fill(&self, selector: &str, text: &str) {
         let field = self.element(selector).await;
         self.post(&format!("{field}/clear"), json!({})).await;

@@ -10,7 +10,7 @@ use futures::future::{BoxFuture, LocalBoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, watch},
-    time::Instant,
+    time::{Instant, timeout_at},
 };
 
 use super::{
@@ -42,6 +42,16 @@ pub(crate) struct Kind {
     /// The attempts that run here. Each sender is dropped when its attempt has ended.
     pub running: Mutex<HashMap<Hash, watch::Receiver<()>>>,
     pub announcement: Mutex<Option<Announcement>>,
+}
+
+impl Kind {
+    /// Waits for the end of a task's attempt, if one runs here, or for the deadline.
+    pub(super) async fn await_attempt_here(&self, hash: Hash, deadline: Instant) {
+        let running = self.running.lock().get(&hash).cloned();
+        if let Some(mut attempt) = running {
+            let _ = timeout_at(deadline, attempt.changed()).await;
+        }
+    }
 }
 
 /// The work, on an input as JSON.

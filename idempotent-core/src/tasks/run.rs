@@ -12,7 +12,7 @@ use std::{
 use futures::future::select;
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
@@ -138,8 +138,10 @@ impl Kind {
             Due::Run => None,
             Due::RunApart(at_once) => Some(at_once),
         };
+        // A task can be due again before its last attempt has heard that its save has landed. To put
+        // it off would not do, since that attempt then files the entry under the time that it saved.
         if decide::is_between_attempts(&stored.record) {
-            self.let_attempt_leave(entry.hash).await;
+            self.await_attempt_here(entry.hash, Instant::now() + SOON).await;
         }
         // An attempt that has lost its lease, or that a person has ended, may not have stopped.
         if records.owners.is_here(entry.hash) {
@@ -162,15 +164,6 @@ impl Kind {
             Reading::Doubt => self.doubt(&taken, fit).await,
             Reading::LeaveToOthers => self.leave_to_others(&taken).await,
             Reading::Hold(cause) => self.hold(&taken, Some(cause)).await,
-        }
-    }
-
-    /// A task can be due again before its last attempt has heard that its save has landed. To put it
-    /// off would not do, since that attempt then files the entry under the time that it saved.
-    async fn let_attempt_leave(&self, hash: Hash) {
-        let leaving = self.running.lock().get(&hash).cloned();
-        if let Some(mut leaving) = leaving {
-            let _ = timeout(SOON, leaving.changed()).await;
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use super::{kind::Kind, place};
 use crate::{
@@ -44,10 +44,7 @@ async fn poll(
     id: &RecordId,
     deadline: Instant,
 ) -> Result<Option<Box<Record>>, StoreError> {
-    let running_here = kind.running.lock().get(&id.hash()).cloned();
-    if let Some(mut attempt) = running_here {
-        let _ = timeout_at(deadline, attempt.changed()).await;
-    }
+    kind.await_attempt_here(id.hash(), deadline).await;
     let mut seat = None;
     let seat = kind.core.rooms.join(id, &mut seat);
     loop {

@@ -58,16 +58,12 @@ async fn in_an_outage(idempotency: Idempotency) {
         .await;
 
     let browser = Browser::start(1280, 900).await;
-    let click = async |selector, text| {
-        browser.click(selector).await;
-        browser.shows(text).await;
-    };
     let go = async |query: &str| {
         browser.open(&format!("http://{}{PATH}{query}", dashboard.address)).await
     };
     go("").await;
     assert!(!browser.text("main").await.contains("All is well"));
-    click("#failing", "the signal paid").await;
+    browser.follow("#failing", "the signal paid").await;
     let counts = browser.text("#counts tbody").await;
     let counts = Vec::from_iter(counts.split_whitespace()).join(" ");
     assert_eq!(counts, "mail Retrying 2 payout Retrying 30 order Sleeping the signal paid 1");
@@ -79,18 +75,18 @@ async fn in_an_outage(idempotency: Idempotency) {
 
     provider.store(true, SeqCst);
     go("?view=tasks&operation=payout").await;
-    click("#retry", "30 tasks were brought forward").await;
+    browser.follow("#retry", "30 tasks were brought forward").await;
     for key in 0..30 {
         assert_eq!(payouts.wait(guid(key), LONG).await.unwrap(), Some(()));
     }
     go("?view=record&operation=mail&key=first").await;
-    click("#retry", "Retried by <Support>").await;
+    browser.follow("#retry", "Retried by <Support>").await;
     assert_eq!(mails.wait("first", LONG).await.unwrap(), Some(()));
 
     go("?view=record&operation=mail&key=second").await;
-    click("#stop", "nothing is undone").await;
+    browser.follow("#stop", "nothing is undone").await;
     browser.fill("[name=why]", "the customer asked").await;
-    click("button.danger", "Stopped by <Support>").await;
+    browser.follow("button.danger", "Stopped by <Support>").await;
     assert_eq!(browser.text("h1").await, "Task Stopped");
     assert_eq!(mails.wait("second", LONG).await.unwrap_err().code(), RefusalCode::Stopped);
     go("").await;

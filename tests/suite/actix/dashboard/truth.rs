@@ -341,26 +341,22 @@ async fn in_chromium_behind_nginx_a_form_outlasts_the_end_of_a_sign_in() {
     }
 
     let browser = Browser::start(1000, 900).await;
-    let click = async |selector, text| {
-        browser.click(selector).await;
-        browser.shows(text).await;
-    };
     browser.open(&format!("http://127.0.0.1:{port}{PATH}")).await;
-    click("td a", "Was the work done?").await;
-    click("#resolve", "The next retry will get").await;
+    browser.follow("td a", "Was the work done?").await;
+    browser.follow("#resolve", "The next retry will get").await;
     browser.fill("textarea", "[1]").await;
     is_signed_in.store(false, SeqCst);
-    click("form button", "For staff only").await;
+    browser.follow("form button", "For staff only").await;
     is_signed_in.store(true, SeqCst);
-    click("form button", "Resolved by Ada").await;
+    browser.follow("form button", "Resolved by Ada").await;
     assert_eq!(service.keyed("/hold/7", "first").await.is("200 replay").text(), "[1]");
-    click("#next", "second").await;
-    click("#back", "Unfinished keys").await;
+    browser.follow("#next", "second").await;
+    browser.follow("#back", "Unfinished keys").await;
     browser.click("tr:last-child input").await;
-    click("#review", "Release 1 key?").await;
+    browser.follow("#review", "Release 1 key?").await;
     browser.fill("[name=why]", "not charged").await;
-    click("button.danger", "Released 1 of 1").await;
-    click("#back", "Unfinished keys").await;
+    browser.follow("button.danger", "Released 1 of 1").await;
+    browser.follow("#back", "Unfinished keys").await;
     // The second Back comes to where the review was.
     for again in ["history.back()", "location.reload()", "history.back()"] {
         browser.value(&format!("(document.querySelector('main').remove(), {again})")).await;

@@ -15,11 +15,6 @@ impl Shift {
         self.browser.open(&format!("http://{}{PATH}{query}", self.dashboard.address)).await;
     }
 
-    async fn click(&self, selector: &str, then_shown: &str) {
-        self.browser.click(selector).await;
-        self.browser.shows(then_shown).await;
-    }
-
     async fn settle_in_bulk(&self) {
         let Self { browser, service, dashboard } = self;
         for key in ["charged", "uncharged", "damaged", "ticked"] {
@@ -32,33 +27,33 @@ impl Shift {
         };
 
         self.go("").await;
-        self.click("#paste-results", "Keep each body on one line").await;
+        browser.follow("#paste-results", "Keep each body on one line").await;
         browser
             .paste("textarea", &format!("{}\t201\t{{\"total\": \"9 €\"}}\n", mark("charged")))
             .await;
-        self.click("form button", "Will get 201").await;
-        self.click("button.danger", "Resolved 1 of 1").await;
+        browser.follow("form button", "Will get 201").await;
+        browser.follow("button.danger", "Resolved 1 of 1").await;
         let replay = service.keyed("/hold/7", "charged").await.is("201 replay");
         assert_eq!(replay.text(), r#"{"total": "9 €"}"#);
 
-        self.click("#back", "Unfinished keys").await;
-        self.click("#paste", "or only their first column").await;
+        browser.follow("#back", "Unfinished keys").await;
+        browser.follow("#paste", "or only their first column").await;
         let (whole, cut) = (mark("uncharged"), &mark("damaged")[..40]);
         let lines = format!("{cut}\n{whole}\t27\" monitor\tend-{}\n", &whole[..16]);
         browser.paste("textarea", &lines).await;
-        self.click("form button", "Release 1 of 2 keys?").await;
+        browser.follow("form button", "Release 1 of 2 keys?").await;
         browser.fill("[name=why]", "not in the provider's list").await;
-        self.click("button.danger", "Released 1 of 2").await;
+        browser.follow("button.danger", "Released 1 of 2").await;
         assert!(browser.text("tbody tr").await.contains("is damaged"));
         service.keyed("/hold/7", "uncharged").await.is("201");
         service.keyed("/hold/7", "damaged").await.is("409 outcome-unknown");
 
-        self.click("#back", "Unfinished keys").await;
-        self.click("#all", "Select none").await;
-        self.click("#review", "Release 2 keys?").await;
+        browser.follow("#back", "Unfinished keys").await;
+        browser.follow("#all", "Select none").await;
+        browser.follow("#review", "Release 2 keys?").await;
         browser.fill("[name=why]", "asked by phone").await;
-        self.click("button.danger", "Released 2 of 2").await;
-        self.click("#back", "All is well").await;
+        browser.follow("button.danger", "Released 2 of 2").await;
+        browser.follow("#back", "All is well").await;
     }
 
     async fn find_who_released(&self) {
@@ -66,7 +61,7 @@ impl Shift {
         self.go("?view=search").await;
         browser.fill("[name=key]", "TICKED").await;
         browser.fill("[name=caller]", "7").await;
-        self.click("form button", "This key's history").await;
+        browser.follow("form button", "This key's history").await;
         let line = browser.text("h2 + .card tbody").await;
         assert!(line.contains("<Support>") && line.contains("asked by phone"), "{line}");
 
@@ -74,9 +69,9 @@ impl Shift {
         let lines = async || browser.value("document.querySelectorAll('tbody tr').length").await;
         assert_eq!(lines().await, 4);
         browser.fill("[name=text]", "nobody").await;
-        self.click("form button", "None for this filter").await;
+        browser.follow("form button", "None for this filter").await;
         browser.fill("[name=text]", "PROVIDER'S").await;
-        self.click("form button", "not in the provider's list").await;
+        browser.follow("form button", "not in the provider's list").await;
         assert_eq!(lines().await, 1);
     }
 
@@ -87,13 +82,13 @@ impl Shift {
         }
         self.go("?view=erase").await;
         browser.fill("[name=caller]", "6006").await;
-        self.click("form button", "Erase the records of 6006").await;
+        browser.follow("form button", "Erase the records of 6006").await;
         let field = "document.querySelector('[name=caller]:not([type=hidden])') != null";
         assert_eq!(browser.value(field).await, false, "a preview has a caller to correct");
-        self.click("#another", "Show what it has").await;
+        browser.follow("#another", "Show what it has").await;
         browser.fill("[name=caller]", "6007").await;
-        self.click("form button", "Erase the records of 6007").await;
-        self.click("button.danger", "Erased the results of 1 record of the number 6007.").await;
+        browser.follow("form button", "Erase the records of 6007").await;
+        browser.follow("button.danger", "Erased the results of 1 record of the number 6007.").await;
         service.keyed("/hold/6006", "k").await.is("201 replay");
         service.keyed("/hold/6007", "k").await.is("410 response-unavailable");
     }
